@@ -1,0 +1,97 @@
+"""What a diagnostic has seen, and the form in which it is stored.
+
+The stored form holds only tensors and primitives, so a checkpoint that carries it loads under ``weights_only`` and
+without this package.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "lfp_lightning_format"
+
+Reading = dict[str, Any]
+
+
+@dataclass
+class Record:
+    """Everything one diagnostic measured in one run.
+
+    Attributes:
+        name: The prefix of its logged keys.
+        kind: ``"spectrum"``, ``"lfp"``, ``"lyapunov"`` or ``"plugin"``; the report chooses its figures by this.
+        history: One dict per reading, each with ``step`` and ``epoch``.
+        context: What holds for the whole run, such as the target's spectrum. ``notes`` lists failed assumptions.
+        failures: Readings that raised, each with ``step``, ``epoch`` and ``error``.
+        figure_png: A plugin's own figure, as it was last drawn.
+    """
+
+    name: str
+    kind: str = "plugin"
+    history: list[Reading] = field(default_factory=list)
+    context: dict[str, Any] = field(default_factory=dict)
+    failures: list[dict[str, Any]] = field(default_factory=list)
+    figure_png: bytes | None = None
+
+    def to_state(self) -> dict[str, Any]:
+        """The stored form."""
+        figure = torch.frombuffer(bytearray(self.figure_png), dtype=torch.uint8) if self.figure_png else None
+        return {
+            _VERSION_KEY: FORMAT_VERSION,
+            "name": self.name,
+            "kind": self.kind,
+            "readings": len(self.history),
+            "columns": _to_columns(self.history),
+            "context": dict(self.context),
+            "failures": list(self.failures),
+            "figure_png": figure,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Record":
+        """The inverse of :meth:`to_state`."""
+        if state[_VERSION_KEY] > FORMAT_VERSION:
+            raise ValueError(
+                f"The readings of {state.get('name')!r} are stored in format {state[_VERSION_KEY]}, and this release "
+                f"reads formats up to {FORMAT_VERSION}. Upgrade lfp-lightning."
+            )
+        history: list[Reading] = [{} for _ in range(state["readings"])]
+        for key, column in state["columns"].items():
+            values = column["values"]
+            for row, value in zip(column["rows"], values.cpu() if torch.is_tensor(values) else values, strict=True):
+                history[row][key] = value
+        figure = None if state["figure_png"] is None else state["figure_png"].cpu().numpy().tobytes()
+        return cls(state["name"], state["kind"], history, dict(state["context"]), list(state["failures"]), figure)
+
+
+def _to_columns(history: list[Reading]) -> dict[str, Any]:
+    """Stack each key's tensors: ``torch.save`` pays per tensor, and a long run has tens of thousands."""
+    columns: dict[str, Any] = {}
+    for row, reading in enumerate(history):
+        for key, value in reading.items():
+            column = columns.setdefault(key, {"rows": [], "values": []})
+            column["rows"].append(row)
+            column["values"].append(value)
+    for column in columns.values():
+        values = column["values"]
+        if all(torch.is_tensor(v) for v in values) and len({(v.shape, v.dtype) for v in values}) == 1:
+            column["values"] = torch.stack(values)
+    return columns
+
+
+def save_records(records: Iterable[Record], path: str | Path) -> None:
+    """Write records so that a kill in mid-write leaves the previous file whole."""
+    partial = Path(f"{path}.partial")
+    torch.save({"callbacks": {record.name: record.to_state() for record in records}}, partial)
+    partial.replace(path)
+
+
+def load_records(path: str | Path) -> list[Record]:
+    """Read the records in a file of :func:`save_records`, or in the checkpoint of any Trainer."""
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    states = stored.get("callbacks", {}).values() if isinstance(stored, dict) else ()
+    return [Record.from_state(state) for state in states if isinstance(state, dict) and _VERSION_KEY in state]
