@@ -1,0 +1,8 @@
+"""The data sets, as LightningDataModules."""
+
+from lfp_lightning.data.base import SupervisedData
+from lfp_lightning.data.cifar10 import CIFAR10Data
+from lfp_lightning.data.parity import ParityData
+from lfp_lightning.data.synthetic import SyntheticData
+
+__all__ = ["CIFAR10Data", "ParityData", "SupervisedData", "SyntheticData"]

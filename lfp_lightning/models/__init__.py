@@ -1,0 +1,7 @@
+"""The networks, as LightningModules."""
+
+from lfp_lightning.models.base import SupervisedModule
+from lfp_lightning.models.conv_net import ConvNet
+from lfp_lightning.models.mlp import MLP
+
+__all__ = ["MLP", "ConvNet", "SupervisedModule"]

@@ -1,0 +1,65 @@
+"""Batches cut from tensors in memory, the same on any number of ranks."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+Batch = tuple[Tensor, Tensor]
+
+
+class Points(TensorDataset):
+    """Inputs and targets that a loader indexes a whole batch at a time, so that nothing is collated."""
+
+    whole_batches = True
+
+
+class BatchShards(DistributedSampler):
+    """This rank's rows of each batch: every row goes to exactly one rank, and every rank has a share of every batch.
+
+    It is a ``DistributedSampler`` so that Lightning leaves it in place. Lightning's own would pad with duplicates, and
+    would hand each rank different repeats of a full batch instead of different points.
+
+    Args:
+        points: The data.
+        batch_size: Rows per batch, over all ranks together.
+        repeats: Passes over the points in one epoch.
+        seed: Fixes the shuffled order of each epoch; None keeps the points in order.
+        rank: This process's rank.
+        world_size: The number of ranks.
+    """
+
+    def __init__(
+        self, points: Points, batch_size: int, *, repeats: int, seed: int | None, rank: int, world_size: int
+    ) -> None:
+        super().__init__(points, world_size, rank, shuffle=seed is not None, seed=seed or 0)
+        self.repeats = repeats
+        self.size = len(points)
+        edges = [*range(0, self.size, batch_size), self.size]
+        if len(edges) > 2 and edges[-1] - edges[-2] < world_size:
+            del edges[-2]  # Too few rows are left to give one to each rank, so they join the batch before.
+        self.shards = [slice(start + rank, stop, world_size) for start, stop in pairwise(edges)]
+
+    def __len__(self) -> int:
+        return self.repeats * len(self.shards)
+
+    def __iter__(self) -> Iterator[Tensor | slice]:
+        generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)))
+        for _ in range(self.repeats):
+            if self.shuffle and len(self.shards) > 1:
+                order = torch.randperm(self.size, generator=generator)
+                yield from (order[shard] for shard in self.shards)
+            else:
+                yield from self.shards
+
+
+def _contiguous(batch: Batch) -> Batch:
+    x, y = batch
+    return x.contiguous(), y.contiguous()
+
+
+def batch_loader(points: Points, shards: BatchShards) -> DataLoader:
+    """A loader of ``shards`` that leaves the global random state alone, which keeps a resumed run on its path."""
+    return DataLoader(points, batch_size=None, sampler=shards, collate_fn=_contiguous, generator=torch.Generator())
