@@ -1,0 +1,68 @@
+"""The spectrum along one direction: F(ξ) = (1/n) Σⱼ yⱼ exp(−iξ p·xⱼ), for centred inputs."""
+
+import math
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
+from torch import Tensor
+
+from lfp_lightning.measure.basis import Basis
+from lfp_lightning.measure.fourier import EvenFourierSum
+
+_MOST_BANDS_ON_A_LINE = 256
+_BANDS_OF_A_PROJECTION = 64
+_OVERSAMPLING = 4
+_LARGEST_DENSE_COVARIANCE = 256
+
+
+def principal_direction(centred: Tensor) -> tuple[Tensor, str | None]:
+    """The first principal direction of ``centred`` (n, d), and a remark if the sample does not pin it down."""
+    n, d = centred.shape
+    if d == 1:
+        return centred.new_ones(1), None
+    if d <= _LARGEST_DENSE_COVARIANCE:
+        variances, directions = np.linalg.eigh((centred.T @ centred).numpy())
+    else:
+        covariance = LinearOperator(
+            (d, d), lambda v: ((centred @ torch.from_numpy(v).flatten()) @ centred).numpy(), dtype=np.float64
+        )
+        variances, directions = eigsh(covariance, k=2, v0=np.random.default_rng(0).standard_normal(d))
+    direction = torch.from_numpy(directions[:, -1].copy())
+    direction *= direction[direction.abs().argmax()].sign()
+    ratio = max(float(variances[-2] / variances[-1]), 0.0)
+    # First-order perturbation: another sample turns the direction by about √(ratio/n) / (1 − ratio) radians.
+    if ratio < 0.9 and math.sqrt(ratio / n) < 0.2 * (1 - ratio):
+        return direction, None
+    return direction, (
+        f"The principal direction is ill-defined: the second variance is {ratio:.2f} of the first, so the spectrum's "
+        "direction is an accident of the sample. Pass direction=, or rely on the low and high errors."
+    )
+
+
+class ProjectionBasis(Basis):
+    """Evenly spaced frequencies of the coordinates ``t`` (n,).
+
+    On a line they are the bins of the interval that the points cover, since between those bins leakage moves a peak.
+    The projection of a cloud has no sharp ends, and is sampled more finely.
+    """
+
+    name = "projection"
+
+    def __init__(self, t: Tensor, *, on_a_line: bool) -> None:
+        n = len(t)
+        # The range of n uniform points falls short of their interval by this factor, on average.
+        spacing = 2 * math.pi / (float(t.max() - t.min()) * (n + 1) / (n - 1))
+        if on_a_line:
+            self._sum = EvenFourierSum(t, spacing, min(max(n // 2, 1), _MOST_BANDS_ON_A_LINE))
+        else:
+            self._sum = EvenFourierSum(t, spacing / _OVERSAMPLING, _BANDS_OF_A_PROJECTION)
+        self.grid = self._sum.frequencies
+        self.axis_label = f"frequency{'' if on_a_line else ' along the projection'} (radians per input unit)"
+        self.noise_variance = torch.full_like(self.grid, 1 / n)
+        self.noise_terms = torch.full_like(self.grid, 2)
+        overlap = torch.exp(1j * self.grid[0] * t).mean().abs()
+        self.resolved = bool(overlap < 0.2)
+
+    def bands(self, values: Tensor) -> Tensor:
+        return self._sum(values)

@@ -1,0 +1,254 @@
+"""How well an output matches a target, frequency by frequency."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.measure.basis import Basis
+from lfp_lightning.measure.fourier import FourierSum
+from lfp_lightning.measure.peaks import peak_bands, significant_bands
+from lfp_lightning.measure.projection import ProjectionBasis, principal_direction
+from lfp_lightning.measure.rings import GridBasis, ImageBasis, find_lattice
+from lfp_lightning.measure.walsh import MOST_INPUTS, WalshBasis, cube_corners
+
+BasisName = Literal["auto", "projection", "fft", "walsh"]
+Frequencies = Sequence[float] | Sequence[Sequence[float]] | Tensor
+
+_SMALLEST_IMAGE_SIDE = 4
+# A target coefficient this far below the target's spread is rounding, and no relative error can be formed with it.
+_ABSENT = 1e-6
+
+
+def as_rows(values: Tensor) -> Tensor:
+    """``values`` (n, ...) as (n, features) in float64 on the CPU, where every spectrum is computed."""
+    return values.detach().cpu().double().reshape(len(values), -1)
+
+
+def check_basis_name(basis: str) -> None:
+    if basis not in get_args(BasisName):
+        raise ValueError(f"basis must be one of {get_args(BasisName)}, not {basis!r}.")
+
+
+class TargetSpectrum:
+    """error(ξ) = ‖F_output(ξ) − F_target(ξ)‖ / ‖F_target(ξ)‖, on complex values, with the norm over outputs.
+
+    The target's mean is taken from both first. Everything that depends on the points and the target alone is done
+    once, here.
+
+    Args:
+        x: Inputs, (n, ...).
+        y: Targets, (n, ...). Images (n, channels, height, width) are transformed over their pixels.
+        basis: ``"auto"`` takes ``"walsh"`` for Boolean inputs, ``"fft"`` for a whole grid or for image targets, and
+            ``"projection"`` otherwise.
+        frequencies: What to follow, in radians per input unit; by default the target's peaks. Vectors (K, d) are
+            measured as they are. Scalars (K,) lie along ``direction``, or name rings or Walsh degrees in those bases.
+        direction: The direction of the projection, (d,); by default the first principal direction.
+
+    Attributes:
+        basis: The basis in use.
+        frequencies: Those followed, (K,) or (K, d), named by ``labels``.
+        target: The target's coefficients there, (K, outputs). A ring or a Walsh degree has an amplitude only.
+        grid: All the frequencies of the basis, (G,), in the unit of ``axis_label``.
+        grid_target: The target's amplitude on the grid, (G,).
+        noise_floor: The root mean square amplitude of shuffled labels: a float, (G,) for a sample of the Boolean cube,
+            or None where the transform is exact.
+        coordinate: Each point's position along the direction, (n,).
+        notes: The assumptions that failed.
+
+    >>> x = (torch.arange(32) + 0.5) * torch.pi / 16
+    >>> spectrum = TargetSpectrum(x, torch.sin(x) + torch.sin(5 * x))
+    >>> spectrum.labels, spectrum.error(torch.sin(x)).round(decimals=4).tolist()
+    (['1', '5'], [0.0, 1.0])
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        *,
+        basis: BasisName = "auto",
+        frequencies: Frequencies | None = None,
+        direction: Sequence[float] | Tensor | None = None,
+    ) -> None:
+        check_basis_name(basis)
+        points, self._y = as_rows(x), as_rows(y)
+        _check_points(points, self._y)
+        self.notes: list[str] = []
+        wanted = None if frequencies is None else _as_frequencies(frequencies, points.shape[1])
+        self._mean = self._y.mean(0)
+        centred, centred_y = points - points.mean(0), self._y - self._mean
+        self._spread = float(centred_y.norm()) / len(points) ** 0.5
+
+        unit, remark = principal_direction(centred) if direction is None else (_as_unit(direction, centred), None)
+        self.coordinate = points[:, 0] if points.shape[1] == 1 else centred @ unit
+        exact = None
+        if basis != "projection" and (basis != "auto" or direction is None):
+            exact = _exact_basis(basis, points, y.shape, radians_wanted=wanted is not None and wanted.ndim == 1)
+        self._basis = exact or ProjectionBasis(centred @ unit, on_a_line=points.shape[1] == 1)
+        self.notes += [remark] if remark and exact is None else []
+        self.basis, self.axis_label, self.grid = self._basis.name, self._basis.axis_label, self._basis.grid
+
+        bands = self._basis.bands(centred_y)
+        self.grid_target = _norm(bands)
+        self._significant = significant_bands(self._basis, self.grid_target, centred_y)
+        self._direct: FourierSum | None = None
+        if wanted is None:
+            self._followed = peak_bands(self._basis, self.grid_target, self._significant)
+        elif wanted.ndim == 2 or exact is None or (isinstance(exact, GridBasis) and points.shape[1] == 1):
+            along = (centred, wanted) if wanted.ndim == 2 else ((centred @ unit)[:, None], wanted[:, None])
+            self._direct = FourierSum(*along)
+        else:
+            self._followed = _nearest_bands(self._basis, wanted)
+        self.frequencies = wanted if wanted is not None and self._direct is not None else self.grid[self._followed]
+        self.target = self._at_frequencies(centred_y, bands)
+        self.labels = self._make_labels()
+        self._remark_on_missing_signal()
+
+    @property
+    def noise_floor(self) -> float | Tensor | None:
+        if self._basis.noise_variance is None:
+            return None
+        floor = self._spread * self._basis.noise_variance.sqrt()
+        return floor if self.basis == "walsh" else float(floor[0])
+
+    def coefficients(self, values: Tensor) -> Tensor:
+        """The coefficients of ``values`` (n, ...) at ``frequencies``, (K, outputs), with no mean removed."""
+        return self._at_frequencies(self._rows(values))
+
+    def amplitudes(self, output: Tensor) -> Tensor:
+        """The amplitude of ``output`` (n, ...) on the grid, (G,)."""
+        return _norm(self._basis.bands(self._rows(output) - self._mean))
+
+    def relative_size(self, difference: Tensor) -> Tensor:
+        """‖F_difference(ξ)‖ / ‖F_target(ξ)‖ at ``frequencies``, (K,). NaN where the target has nothing."""
+        return self._relative(self.coefficients(difference))
+
+    def error(self, output: Tensor) -> Tensor:
+        """The relative error of ``output`` (n, ...) at ``frequencies``, (K,)."""
+        return self.relative_size(self._rows(output) - self._y)
+
+    def compare(self, output: Tensor) -> dict[str, Any]:
+        """Everything about one output.
+
+        Returns:
+            ``output`` (K, outputs) and ``error`` (K,) at ``frequencies``; ``grid_output`` and ``grid_error`` (G,), the
+            latter NaN where the target does not clear the noise; ``mean_error``, relative to the target's spread.
+        """
+        centred, residual = self._rows(output) - self._mean, self._rows(output) - self._y
+        output_bands, residual_bands = self._basis.bands(centred), self._basis.bands(residual)
+        return {
+            "output": self._at_frequencies(centred, output_bands),
+            "error": self._relative(self._at_frequencies(residual, residual_bands)),
+            "mean_error": float(residual.mean(0).norm()) / self._spread,
+            "grid_output": _norm(output_bands),
+            "grid_error": (_norm(residual_bands) / self.grid_target).where(self._significant, torch.nan),
+        }
+
+    def _rows(self, values: Tensor) -> Tensor:
+        rows = as_rows(values)
+        if rows.shape != self._y.shape:
+            raise ValueError(
+                f"Expected values shaped like the target, {tuple(self._y.shape)}, not {tuple(rows.shape)}."
+            )
+        return rows
+
+    def _at_frequencies(self, rows: Tensor, bands: Tensor | None = None) -> Tensor:
+        if self._direct is not None:
+            return self._direct(rows)
+        return (self._basis.bands(rows) if bands is None else bands)[self._followed]
+
+    def _relative(self, coefficients: Tensor) -> Tensor:
+        size = _norm(self.target)
+        return (_norm(coefficients) / size).where(size > _ABSENT * self._spread, torch.nan)
+
+    def _make_labels(self) -> list[str]:
+        if self.frequencies.ndim == 2:
+            return ["(" + ", ".join(f"{part:.3g}" for part in vector) + ")" for vector in self.frequencies.tolist()]
+        labels = [self._basis.label(frequency) for frequency in self.frequencies.tolist()]
+        return labels if len(set(labels)) == len(labels) else [f"{f:.8g}" for f in self.frequencies.tolist()]
+
+    def _remark_on_missing_signal(self) -> None:
+        if not self.labels:
+            self.notes.append(
+                "No peak of the target clears the noise floor, so no single frequency is followed. "
+                "Use more points, or pass frequencies=."
+            )
+        floor = self.noise_floor if isinstance(self.noise_floor, float) else _ABSENT * self._spread
+        if faint := [label for label, size in zip(self.labels, _norm(self.target), strict=True) if size <= floor]:
+            self.notes.append(
+                f"The target has nothing above the noise at frequency {', '.join(faint)}, so the relative error there "
+                "means little. Frequencies are in radians per input unit: sin 5x is at 5."
+            )
+
+
+def _norm(coefficients: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(coefficients, dim=1)
+
+
+def _check_points(points: Tensor, y: Tensor) -> None:
+    if len(points) != len(y):
+        raise ValueError(f"There are {len(points)} inputs and {len(y)} targets. Give one target for each input.")
+    for name, values in (("inputs", points), ("targets", y)):
+        if not values.isfinite().all():
+            row = int((~values.isfinite()).any(1).nonzero()[0])
+            raise ValueError(f"The {name} hold NaN or infinity, first in row {row}. Remove or fill such rows.")
+        if (values == values[0]).all():
+            raise ValueError(
+                f"The {name} are the same in all {len(y)} rows, so there is no spectrum. Use varied points."
+            )
+
+
+def _as_frequencies(frequencies: Frequencies, dimension: int) -> Tensor:
+    wanted = torch.atleast_1d(torch.as_tensor(frequencies, dtype=torch.float64)).cpu()
+    if (
+        wanted.ndim > 2
+        or not wanted.numel()
+        or not wanted.isfinite().all()
+        or wanted.shape[1:] not in ((), (dimension,))
+    ):
+        raise ValueError(
+            f"frequencies must be finite scalars, or vectors with the inputs' {dimension} components; "
+            f"got shape {tuple(wanted.shape)}."
+        )
+    return wanted.flatten() if dimension == 1 else wanted
+
+
+def _as_unit(direction: Sequence[float] | Tensor, centred: Tensor) -> Tensor:
+    vector = torch.as_tensor(direction, dtype=torch.float64).cpu().flatten()
+    if len(vector) != centred.shape[1] or not (centred @ vector).std() > 0:
+        raise ValueError(f"direction must have {centred.shape[1]} components, and the inputs must vary along it.")
+    return vector / vector.norm()
+
+
+def _nearest_bands(basis: Basis, wanted: Tensor) -> Tensor:
+    distance, nearest = (wanted[:, None] - basis.grid).abs().min(1)
+    if (distance > (0 if basis.name == "walsh" else basis.grid[0] / 2)).any():
+        raise ValueError(
+            f"frequencies {wanted.tolist()} are not all in the {basis.name} basis, whose {basis.axis_label} runs from "
+            f"{basis.grid[0]:.3g} to {basis.grid[-1]:.3g}. Change them, or pass basis='projection'."
+        )
+    return nearest
+
+
+def _exact_basis(name: str, points: Tensor, target_shape: torch.Size, *, radians_wanted: bool) -> Basis | None:
+    """The Walsh or FFT basis where it applies. One that was asked for by name and does not apply is an error."""
+    if name == "walsh" or (name == "auto" and not radians_wanted):
+        if (corners := cube_corners(points)) is not None:
+            return WalshBasis(corners, points.shape[1])
+        if name == "walsh":
+            raise ValueError(
+                f"basis='walsh' needs 2 to {MOST_INPUTS} inputs that each take exactly two values. Use basis='auto'."
+            )
+    if len(target_shape) == 4 and min(target_shape[2:]) >= _SMALLEST_IMAGE_SIDE:
+        return ImageBasis(*target_shape[2:])
+    lattice = find_lattice(points)
+    if lattice is not None and lattice.complete:
+        return GridBasis(lattice)
+    if name == "fft":
+        raise ValueError(
+            "basis='fft' needs inputs that fill an evenly spaced grid, or targets that are images. "
+            "Pass the whole grid as the probe, or use basis='projection'."
+        )
+    return None
