@@ -3,5 +3,6 @@
 from lfp_lightning.models.base import SupervisedModule
 from lfp_lightning.models.conv_net import ConvNet
 from lfp_lightning.models.mlp import MLP
+from lfp_lightning.models.two_layer import TwoLayerNet
 
-__all__ = ["MLP", "ConvNet", "SupervisedModule"]
+__all__ = ["MLP", "ConvNet", "SupervisedModule", "TwoLayerNet"]

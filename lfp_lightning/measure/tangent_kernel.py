@@ -1,0 +1,242 @@
+"""The empirical tangent kernel of any module."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from lfp_lightning.measure.modes import differentiable, untouched
+
+_MAX_JACOBIAN_ENTRIES = 2**25
+_MAX_VMAP_ENTRIES = 2**22
+_ROWS_PER_PASS = 512
+
+Forward = Callable[[nn.Module, Tensor], Tensor]
+_Parameters = dict[str, nn.Parameter]
+# A layer's inputs (n, in), and the derivatives of the network's outputs by the layer's (outputs, n, out).
+_Factors = dict[nn.Linear, tuple[Tensor, Tensor]]
+
+
+def tangent_kernel(
+    model: nn.Module,
+    x: Tensor,
+    x2: Tensor | None = None,
+    *,
+    forward: Forward | None = None,
+    per_output: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``K(x, x′) = ∇f(x)·∇f(x′)`` over the parameters that require gradients, in eval mode.
+
+    A linear layer's share is ``(δ·δ′)(a·a′ + 1)``, from its inputs a and back-propagated derivatives δ, which needs no
+    Jacobian. The other parameters' Jacobian is built in slices of at most 2²⁵ entries, so memory does not grow with the
+    size of the model.
+
+    Args:
+        model: Any module whose rows do not affect each other in eval mode. It is left as it was.
+        x: ``n`` inputs.
+        x2: ``m`` inputs; by default ``x``.
+        forward: ``(model, x) -> output``, where that is not ``model(x)``.
+        per_output: Return the whole kernel, ``(n, outputs, m, outputs)``, and not its mean over equal outputs.
+        dtype: The precision of the sums; by default the parameters', and at least float32. With float64, a float32
+            model's small eigenvalues are resolved too.
+
+    Returns:
+        A tensor of shape ``(n, m)``, or as ``per_output`` says.
+
+    Example:
+        >>> tangent_kernel(nn.Linear(1, 1), torch.tensor([[1.0], [2.0]])).tolist()
+        [[2.0, 3.0], [3.0, 5.0]]
+    """
+    network = _Flattened(model, forward)
+    parameters = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+    if not parameters:
+        raise ValueError("The model has no parameter that requires gradients, so it has no tangent kernel.")
+    dtype = dtype or torch.promote_types(next(iter(parameters.values())).dtype, torch.float32)
+    with torch.inference_mode(False), torch.enable_grad(), differentiable(model), untouched(model):
+        points = torch.cat([x] if x2 is None else [x, x2]).detach()
+        layers, outputs = _factorising_layers(network, points[:3])
+        gram = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, points.device)
+        factors = _collect_factors(network, layers, points)
+        for layer, (inputs, derivatives) in factors.items():
+            gram.add_linear(layer, inputs, derivatives)
+        done = {id(parameter) for layer in factors for parameter in layer.parameters()}
+        rest = {name: parameter for name, parameter in parameters.items() if id(parameter) not in done}
+        for selected in [range(outputs)] if per_output else [range(k, k + 1) for k in range(outputs)]:
+            for columns in _column_groups(rest, max(1, _MAX_JACOBIAN_ENTRIES // (len(points) * len(selected)))):
+                gram.add_jacobian(_jacobian(network, rest, columns, points, selected, dtype))
+    return gram.result()
+
+
+class _Flattened(nn.Module):
+    """The model behind its user's ``forward``, with outputs of shape ``(n, outputs)``."""
+
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        super().__init__()
+        self.model, self._forward = model, forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.model(x) if self._forward is None else self._forward(self.model, x)
+        if not torch.is_tensor(output):
+            raise ValueError(f"The model returns a {type(output).__name__}. Pass forward=(model, x) -> tensor.")
+        return output.reshape(len(x), -1)
+
+
+class _Gram:
+    """The running sum of inner products between the first ``n`` points and the last ``m``."""
+
+    def __init__(
+        self, n: int, m: int | None, outputs: int, per_output: bool, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._n, self._start = n, 0 if m is None else n
+        self._outputs, self._per_output = outputs, per_output
+        copies = outputs if per_output else 1
+        self._sum = torch.zeros(n, copies, m or n, copies, dtype=dtype, device=device)
+
+    def _products(self, features: Tensor) -> Tensor:
+        """From features ``(points, copies, size)`` to ``(n, copies, m, copies)``."""
+        features = features.to(self._sum.dtype)
+        left, right = features[: self._n], features[self._start :]
+        return (left.flatten(0, 1) @ right.flatten(0, 1).T).view(*left.shape[:2], *right.shape[:2])
+
+    def add_jacobian(self, jacobian: Tensor) -> None:
+        self._sum += self._products(jacobian)
+
+    def add_linear(self, layer: nn.Linear, inputs: Tensor, derivatives: Tensor) -> None:
+        scale = self._products(inputs[:, None]) if layer.weight.requires_grad else self._sum.new_zeros(())
+        if layer.bias is not None and layer.bias.requires_grad:
+            scale += 1
+        by_point = derivatives.transpose(0, 1)
+        self._sum.addcmul_(self._products(by_point if self._per_output else by_point.flatten(1)[:, None]), scale)
+
+    def result(self) -> Tensor:
+        return self._sum if self._per_output else self._sum[:, 0, :, 0] / self._outputs
+
+
+def _trace(network: nn.Module, layers: list[nn.Linear], x: Tensor) -> tuple[Tensor, dict[nn.Linear, list[Tensor]]]:
+    """The output, and the input and output of each layer that was called once, on one row per point."""
+    calls: dict[nn.Linear, list[Tensor]] = {layer: [] for layer in layers}
+
+    def remember(layer: nn.Linear, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        calls[layer] += [*(argument.detach() for argument in arguments), output]
+        return output.clone()  # an in-place activation must not overwrite what we differentiate by
+
+    handles = [layer.register_forward_hook(remember, prepend=True) for layer in layers]
+    try:
+        output = network(x)
+    finally:
+        for handle in handles:
+            handle.remove()
+    return output, {
+        layer: call
+        for layer, call in calls.items()
+        if len(call) == 2 and call[1].shape[:-1] == (len(x),) and call[1].requires_grad
+    }
+
+
+def _factorising_layers(network: nn.Module, x: Tensor) -> tuple[list[nn.Linear], int]:
+    """The linear layers for which the shortcut gives autograd's own gradient, and the number of outputs.
+
+    Trying it settles every way in which it can fail, such as tied weights, or rows that are not the points.
+    """
+    candidates = [
+        layer
+        for layer in network.modules()
+        if type(layer) is nn.Linear and all(isinstance(p, nn.Parameter | None) for p in (layer.weight, layer.bias))
+    ]
+    output, calls = _trace(network, candidates, x)
+    if not output.requires_grad:
+        raise ValueError("The model's output carries no gradient. Remove detach() or no_grad() from its forward.")
+    trained = [(layer, p) for layer in calls for p in layer.parameters() if p.requires_grad]
+    if not trained:
+        return [], output.shape[1]
+    # Only the last point's outputs are differentiated, so the whole gradient must come from the last row.
+    mix = torch.linspace(1, 2, output.shape[1]).to(output)
+    wanted = [calls[layer][1] for layer, _ in trained] + [p for _, p in trained]
+    gradients = torch.autograd.grad(output[-1] @ mix, wanted, materialize_grads=True)
+    agrees = dict.fromkeys((layer for layer, _ in trained), True)
+    for (layer, parameter), delta, gradient in zip(trained, gradients, gradients[len(trained) :], strict=False):
+        shortcut = delta[-1] if parameter is layer.bias else torch.outer(delta[-1], calls[layer][0][-1])
+        error = (shortcut - gradient).norm()
+        agrees[layer] &= bool(error <= 8 * torch.finfo(gradient.dtype).eps * gradient.norm())
+    owners = [id(parameter) for _, parameter in network.named_parameters(remove_duplicate=False)]
+    layers = [layer for layer, ok in agrees.items() if ok and all(owners.count(id(p)) == 1 for p in layer.parameters())]
+    return layers, output.shape[1]
+
+
+def _collect_factors(network: nn.Module, layers: list[nn.Linear], x: Tensor) -> _Factors:
+    pieces: list[_Factors] = []
+    for rows in x.split(_ROWS_PER_PASS) if layers else ():
+        output, calls = _trace(network, layers, rows)
+        layers = list(calls)
+        if not layers:
+            return {}
+        results = [call[1] for call in calls.values()]
+        deltas = [
+            torch.autograd.grad(total, results, retain_graph=True, materialize_grads=True) for total in output.sum(0)
+        ]
+        pieces.append({layer: (calls[layer][0], torch.stack([d[i] for d in deltas])) for i, layer in enumerate(layers)})
+    if len(pieces) == 1:
+        return pieces[0]
+    return {
+        layer: (torch.cat([piece[layer][0] for piece in pieces]), torch.cat([piece[layer][1] for piece in pieces], 1))
+        for layer in layers
+    }
+
+
+def _column_groups(parameters: _Parameters, size: int) -> Iterator[dict[str, slice]]:
+    """The flattened parameters, cut into groups of ``size`` entries."""
+    group: dict[str, slice] = {}
+    room = size
+    for name, parameter in parameters.items():
+        start = 0
+        while start < parameter.numel():
+            taken = min(room, parameter.numel() - start)
+            group[name] = slice(start, start + taken)
+            start, room = start + taken, room - taken
+            if not room:
+                yield group
+                group, room = {}, size
+    if group:
+        yield group
+
+
+def _jacobian(
+    network: nn.Module,
+    parameters: _Parameters,
+    columns: dict[str, slice],
+    x: Tensor,
+    outputs: range,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The selected columns of the selected outputs' Jacobian, ``(points, outputs, columns)``."""
+    chosen = {name: parameters[name] for name in columns}
+
+    def one_output(values: dict[str, Tensor], point: Tensor, index: int) -> Tensor:
+        return torch.func.functional_call(network, values, (point[None],))[0, index]
+
+    def vectorised(rows: Tensor, index: int) -> list[Tensor]:
+        detached = {name: parameter.detach() for name, parameter in chosen.items()}
+        with torch.no_grad():  # torch.func.grad still differentiates, but no graph is kept for the other parameters
+            return list(torch.vmap(torch.func.grad(one_output), (None, 0, None))(detached, rows, index).values())
+
+    def looped(rows: Tensor, index: int) -> list[Tensor]:
+        wanted = list(chosen.values())
+        each = [torch.autograd.grad(network(row[None])[0, index], wanted, materialize_grads=True) for row in rows]
+        return [torch.stack(gradients) for gradients in zip(*each, strict=True)]
+
+    # Recurrent layers cache their weights, and would keep vmap's temporary ones.
+    gradients_of = looped if any(isinstance(module, nn.RNNBase) for module in network.modules()) else vectorised
+    width = sum(part.stop - part.start for part in columns.values())
+    jacobian = torch.empty(len(x), len(outputs), width, dtype=dtype, device=x.device)
+    chunk = max(1, min(64, _MAX_VMAP_ENTRIES // sum(parameter.numel() for parameter in chosen.values())))
+    for rows, block in zip(x.split(chunk), jacobian.split(chunk), strict=True):
+        for position, index in enumerate(outputs):
+            try:
+                gradients = gradients_of(rows, index)
+            except RuntimeError:  # vmap refuses control flow that depends on the data, and custom autograd functions
+                gradients_of = looped
+                gradients = looped(rows, index)
+            parts = [g.reshape(len(rows), -1)[:, part] for g, part in zip(gradients, columns.values(), strict=True)]
+            block[:, position] = torch.cat(parts, dim=1)
+    return jacobian

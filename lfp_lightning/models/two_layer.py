@@ -1,0 +1,196 @@
+"""The two-layer network of Eq. 5, whose training the LFP model predicts in closed form."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lfp_lightning.batches import sample, seeded_rows
+from lfp_lightning.measure.tangent_kernel import tangent_kernel
+from lfp_lightning.models.base import SupervisedModule, Task
+from lfp_lightning.models.neurons import Sampling, draw_neurons
+from lfp_lightning.theory.kernel import as_points
+from lfp_lightning.theory.products import StoredProduct, largest_eigenvalue
+from lfp_lightning.theory.two_layer_kernel import Activation, Biases, Magnitudes, TwoLayerKernel
+
+_ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid}
+_CHUNK_ENTRIES = 2**20  # hidden activations held at once
+_MAX_GATED_COLUMNS = 32
+_MIN_WIDTH_FOR_THEORY = 256
+_CLOSED_FORM_POINTS = 4096
+_EMPIRICAL_POINTS = 256
+_ADAM_LR = 1e-3
+_LR_KEY = "two_layer_lr"
+
+
+class TwoLayerNet(SupervisedModule):
+    """``f(x) = Σⱼ aⱼ σ(wⱼ·x + ‖wⱼ‖ cⱼ) / √width``.
+
+    The parameters are ``a (width, out_features)``, ``w (width, in_features)`` and ``c (width,)``. Inputs of any shape
+    are flattened. Without gradients, any number of them is evaluated in bounded memory.
+
+    Args:
+        in_features: The size of one input.
+        width: The number of neurons.
+        a_scale: The root mean square of the initial a.
+        w_scale: The root mean square of the initial ‖w‖.
+        bias_range: c starts uniform on ``[−bias_range, bias_range]``, or with this standard deviation if Gaussian. The
+            ReLU closed form needs it to reach the largest ‖x‖.
+        lr: The learning rate. For SGD, None takes :meth:`stable_lr` on the training set; for Adam it takes 0.001.
+        momentum: SGD's momentum.
+        activation: ``"relu"``, ``"tanh"`` or ``"sigmoid"``.
+        antisymmetric: Start as two equal halves with opposite a, so that the initial output is zero.
+        sampling: ``"sobol"`` or ``"independent"`` draws.
+        magnitudes: ``"fixed"`` |a| and ‖w‖, or ``"gaussian"`` a and w.
+        biases: ``"uniform"`` or ``"gaussian"``.
+
+    The other arguments are those of :class:`~lfp_lightning.models.base.SupervisedModule`.
+
+    Example:
+        >>> TwoLayerNet(in_features=1, width=64)(torch.tensor([[0.5]])).item()
+        0.0
+    """
+
+    def __init__(
+        self,
+        in_features: int = 1,
+        width: int = 8192,
+        a_scale: float = 10.0,
+        w_scale: float = 10.0,
+        bias_range: float = 4.0,
+        lr: float | None = None,
+        momentum: float = 0.0,
+        *,
+        activation: Activation = "relu",
+        antisymmetric: bool = True,
+        sampling: Sampling = "sobol",
+        magnitudes: Magnitudes = "fixed",
+        biases: Biases = "uniform",
+        out_features: int = 1,
+        task: Task = "regression",
+        optimizer: Literal["sgd", "adam", "adamw"] = "sgd",
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            out_features=out_features,
+            task=task,
+            optimizer=optimizer,
+            lr=lr,
+            momentum=momentum,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
+        )
+        self.save_hyperparameters()
+        if in_features < 1 or width < 1:
+            raise ValueError(f"in_features and width must be at least 1, but are {in_features} and {width}.")
+        if antisymmetric and width % 2:
+            raise ValueError(f"Two equal halves need an even width, not {width}. Or pass antisymmetric=False.")
+        self.in_features, self.width = in_features, width
+        self._law = TwoLayerKernel(
+            a_scale, w_scale, bias_range, activation=activation, magnitudes=magnitudes, biases=biases
+        )
+        self._parts = 2 if antisymmetric else 1
+        a, w, c = draw_neurons(self._law, width // self._parts, in_features, out_features, sampling)
+        if antisymmetric:
+            a, w, c = torch.cat([a, -a]), torch.cat([w, w]), torch.cat([c, c])
+        self.a, self.w, self.c = nn.Parameter(a), nn.Parameter(w), nn.Parameter(c)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1) if x.ndim > 1 else x[:, None]
+        if x.shape[1] != self.in_features:
+            raise ValueError(f"The network has in_features={self.in_features}, but an input has {x.shape[1]} values.")
+        x = F.pad(x, (0, 1), value=1.0)
+        inner = torch.cat([self.w.T, (torch.linalg.vector_norm(self.w, dim=1) * self.c)[None]])
+        # A ReLU is its input times a gate with no derivative. Folding the linear parts together first leaves autograd
+        # one product with the (n, width) gates in place of several passes over activations.
+        gated = self._law.activation == "relu" and len(inner) * self.out_features <= _MAX_GATED_COLUMNS
+        outer = (inner[:, None] * self.a.T).flatten(0, 1) if gated else self.a.T
+        parts = list(zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True))
+        outputs = []
+        for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):
+            # The halves are summed apart, so that they cancel exactly at first.
+            first, *others = (self._hidden(rows, weights, gated) @ readout.T for weights, readout in parts)
+            total = sum(others, first)
+            outputs.append((total.unflatten(1, (len(inner), -1)) * rows[..., None]).sum(1) if gated else total)
+        return torch.cat(outputs) / math.sqrt(self.width)
+
+    def _hidden(self, x: Tensor, weights: Tensor, gated: bool) -> Tensor:
+        if gated:
+            return (x.detach() @ weights.detach()).relu_().sign_()
+        return _ACTIVATIONS[self._law.activation](x @ weights)
+
+    def lfp_kernel(self, rotation: bool = True) -> TwoLayerKernel:
+        """The infinite-width kernel of the distribution that the network was drawn from.
+
+        Raises:
+            ValueError: If the network is not Eq. 5, with all of its parameters trained on the squared loss.
+        """
+        if self.task != "regression":
+            raise ValueError("The closed form needs the squared loss, and a classifier trains on cross-entropy.")
+        if reason := self._departure_from_theory():
+            raise ValueError(reason)
+        return dataclasses.replace(self._law, rotation=rotation)
+
+    def _departure_from_theory(self) -> str | None:
+        if type(self).forward is not TwoLayerNet.forward:
+            return f"The closed form describes TwoLayerNet's forward, which {type(self).__name__} overrides."
+        if frozen := [name for name, parameter in self.named_parameters() if not parameter.requires_grad]:
+            return f"The closed form needs every parameter to train, and these are frozen: {', '.join(frozen)}."
+        return None
+
+    def stable_lr(self, x: Tensor, batch_size: int | None = None) -> float:
+        """``1 / λ_max`` of ``K(x, x) / n``: half the rate at which descent diverges, and stable with any momentum.
+
+        K is the closed form where that describes the network, and the empirical tangent kernel otherwise. λ_max is an
+        average over the data, so a large set is sampled. The rate is lower where a mini-batch is so small that its own
+        curvature would make it diverge.
+        """
+        if self._has_closed_form(x):
+            points = as_points(x[seeded_rows(len(x), _CLOSED_FORM_POINTS)])
+            product, diagonal = self._law.product(points, points), self._law.diagonal(points)
+        else:
+            points = x[seeded_rows(len(x), _EMPIRICAL_POINTS)].to(self.w)
+            gram = tangent_kernel(self, points, dtype=torch.float64)
+            product, diagonal = StoredProduct(gram), gram.diagonal()
+        if not diagonal.any():
+            raise ValueError("No neuron responds to the training inputs, so no learning rate can be chosen.")
+        top = largest_eigenvalue(product, len(diagonal), diagonal.device) / len(diagonal)
+        if batch_size is None or batch_size >= len(x):
+            return 1 / top
+        return min(1 / top, 1.5 / (top + (float(diagonal.max()) - top) / batch_size))
+
+    def _has_closed_form(self, x: Tensor) -> bool:
+        law = self._law
+        if (law.activation, law.biases) != ("relu", "uniform") or self.width < _MIN_WIDTH_FOR_THEORY:
+            return False
+        reach = float(x.reshape(len(x), -1).to(torch.promote_types(x.dtype, torch.float32)).norm(dim=1).max())
+        return reach <= law.bias_range and self._departure_from_theory() is None
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.lr is None:
+            self.lr = self._rate_for_training_set() if self.optimizer == "sgd" else _ADAM_LR
+        return super().configure_optimizers()
+
+    def _rate_for_training_set(self) -> float:
+        try:
+            trainer = self.trainer
+        except RuntimeError:
+            raise ValueError("lr=None needs a Trainer's data. Pass lr, or set model.lr = model.stable_lr(x).") from None
+        # Lightning asks for the optimizer before the data; this is the call behind `estimated_stepping_batches`.
+        trainer.fit_loop.setup_data()
+        loader = trainer.train_dataloader
+        x, _ = sample(loader, _CLOSED_FORM_POINTS)
+        data = getattr(trainer, "datamodule", None)
+        batch_size = getattr(loader, "batch_size", None) or getattr(data, "batch_size", None)
+        return trainer.strategy.broadcast(self.stable_lr(x, batch_size))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_LR_KEY] = self.lr
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.lr is None:
+            self.lr = checkpoint.get(_LR_KEY)

@@ -1,0 +1,191 @@
+"""Products ``K(x, centres) α`` with a kernel matrix: stored, rebuilt tile by tile, or summed along a line."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import scipy.sparse.linalg
+import torch
+from torch import Tensor
+
+Block = Callable[[Tensor, Tensor], Tensor]
+
+_TILE = 256  # a tile and its temporaries stay in the processor's cache
+_MAX_STORED_ENTRIES = 2**26  # 512 MiB of float64
+_MIN_REMEMBERED_ENTRIES = 2**20  # below this a plain product is as quick as a projection
+_MAX_BASIS_ENTRIES = 2**24
+
+
+class Product(ABC):
+    """The linear map from ``α (m, outputs)`` to ``K(x, centres) α (n, outputs)``."""
+
+    @abstractmethod
+    def __call__(self, alpha: Tensor) -> Tensor: ...
+
+    def rows(self, alpha: Tensor, rows: Tensor) -> Tensor:
+        """The given rows of the product."""
+        return self(alpha)[rows]
+
+
+def _tiles(block: Block, x: Tensor, x2: Tensor) -> Iterator[tuple[slice, slice, Tensor, bool]]:
+    """Rows, columns, values, and whether the tile also stands for its mirror image, which is then left out."""
+    symmetric = x2 is x
+    width = _TILE * max(1, _TILE // len(x))
+    for top in range(0, len(x), _TILE):
+        for left in range(top if symmetric else 0, len(x2), width):
+            rows, columns = slice(top, top + _TILE), slice(left, left + width)
+            yield rows, columns, block(x[rows], x2[columns]), symmetric and left != top
+
+
+def dense_matrix(block: Block, x: Tensor, x2: Tensor) -> Tensor:
+    matrix = x.new_empty(len(x), len(x2))
+    for rows, columns, tile, mirrored in _tiles(block, x, x2):
+        matrix[rows, columns] = tile
+        if mirrored:
+            matrix[columns, rows] = tile.T
+    return matrix
+
+
+class StoredProduct(Product):
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = matrix
+
+    def __call__(self, alpha: Tensor) -> Tensor:
+        return self._matrix @ alpha
+
+    def rows(self, alpha: Tensor, rows: Tensor) -> Tensor:
+        return self._matrix[rows] @ alpha
+
+
+class TiledProduct(Product):
+    """Keeps no matrix: O(n + m) memory, and n·m kernel values a product."""
+
+    def __init__(self, block: Block, x: Tensor, centres: Tensor) -> None:
+        self._block, self._x, self._centres = block, x, centres
+
+    def __call__(self, alpha: Tensor) -> Tensor:
+        return self._at(self._x, alpha)
+
+    def rows(self, alpha: Tensor, rows: Tensor) -> Tensor:
+        return self._at(self._x[rows], alpha)
+
+    def _at(self, x: Tensor, alpha: Tensor) -> Tensor:
+        result = alpha.new_zeros(len(x), alpha.shape[1])
+        for rows, columns, tile, mirrored in _tiles(self._block, x, self._centres):
+            result[rows].addmm_(tile, alpha[columns])
+            if mirrored:
+                result[columns].addmm_(tile.T, alpha[rows])
+        return result
+
+
+class RememberedProduct(Product):
+    """Answers from earlier products wherever ``α`` lies in the span of earlier arguments.
+
+    Full-batch descent never leaves the Krylov space of K and its first residual, and to rounding that space has a few
+    hundred dimensions however long the run. So k true products serve every step, each of which then costs O(n·k), as
+    in K's eigenbasis, without the O(n³) of finding it.
+    """
+
+    _TOLERANCE = 1e-12
+
+    def __init__(self, product: Product, n: int, m: int, device: torch.device) -> None:
+        self._product = product
+        capacity = min(min(n, m) // 4, _MAX_BASIS_ENTRIES // max(n, m))
+        self._basis = torch.empty(capacity, m, dtype=torch.float64, device=device)
+        self._images = torch.empty(capacity, n, dtype=torch.float64, device=device)
+        self._size = 0
+
+    def __call__(self, alpha: Tensor) -> Tensor:
+        outputs = alpha.shape[1]
+        if outputs > len(self._basis):
+            return self._product(alpha)
+        if self._size + outputs > len(self._basis):
+            self._size = 0
+        known = self._size
+        coordinates = [self._absorb(column) for column in alpha.T]
+        if self._size > known:
+            self._images[known : self._size] = self._product(self._basis[known : self._size].T).T
+        return torch.stack([weights @ self._images[: len(weights)] for weights in coordinates], dim=1)
+
+    def _absorb(self, vector: Tensor) -> Tensor:
+        """The vector's coordinates, after extending the orthonormal basis if the vector leaves its span."""
+        basis = self._basis[: self._size]
+        coordinates = basis @ vector
+        rest = vector - coordinates @ basis
+        if not rest.norm() > self._TOLERANCE * vector.norm():  # written so that NaN stays out of the basis
+            return coordinates
+        # A second pass of Gram-Schmidt, since the rest may be little more than the first one's rounding error.
+        correction = basis @ rest
+        rest -= correction @ basis
+        length = rest.norm()
+        self._basis[self._size] = rest / length
+        self._size += 1
+        return torch.cat([coordinates + correction, length[None]])
+
+    def rows(self, alpha: Tensor, rows: Tensor) -> Tensor:
+        return self._product.rows(alpha, rows)
+
+
+def matrix_product(block: Block, x: Tensor, centres: Tensor) -> Product:
+    """The quickest product that fits the memory limit."""
+    entries = len(x) * len(centres)
+    stored = entries <= _MAX_STORED_ENTRIES
+    product = StoredProduct(dense_matrix(block, x, centres)) if stored else TiledProduct(block, x, centres)
+    # Deciding whether a vector is new would make the host wait for an accelerator at every step.
+    if entries >= _MIN_REMEMBERED_ENTRIES and x.device.type == "cpu":
+        return RememberedProduct(product, len(x), len(centres), x.device)
+    return product
+
+
+class LineProduct(Product):
+    """``K = constant + bilinear·xx′ + linear·|x − x′| + cubic·|x − x′|³`` on a line, in O(n + m) by prefix sums.
+
+    ``|x − c|^p`` is ``sign(x − c)·(x − c)^p`` for odd p, a polynomial in c on either side of x. So four running sums
+    of ``α cᵏ`` over the sorted centres give every row.
+    """
+
+    def __init__(
+        self, x: Tensor, centres: Tensor, *, constant: float, bilinear: float, linear: float, cubic: float
+    ) -> None:
+        self._centres, self._order = centres[:, 0].sort()
+        self._x, order = (self._centres, self._order) if x is centres else x[:, 0].sort()
+        self._rank = order.argsort()
+        # With the centres as queries, the running sums already line up: a centre adds nothing at its own place.
+        self._below = None if x is centres else torch.searchsorted(self._centres, self._x)
+        self._constant, self._bilinear, self._linear, self._cubic = constant, bilinear, linear, cubic
+
+    def __call__(self, alpha: Tensor) -> Tensor:
+        return torch.stack([self._column(column) for column in alpha.T], dim=1)
+
+    def _column(self, alpha: Tensor) -> Tensor:
+        x, cubic = self._x, self._cubic
+        moment = alpha.index_select(0, self._order)
+        # Horner's rule in x over the signed sums Sₖ = Σ sign(x − c) α cᵏ, which are kept halved.
+        s0, total0 = self._signed_sum(moment)
+        s1, total1 = self._signed_sum(moment.mul_(self._centres))
+        result = (s0 * x).add_(s1, alpha=-3).mul_(x)
+        result.add_(self._signed_sum(moment.mul_(self._centres))[0], alpha=3).mul_(x)
+        result.sub_(self._signed_sum(moment.mul_(self._centres))[0]).mul_(2 * cubic)
+        result.add_(s0.mul_(x).sub_(s1), alpha=2 * self._linear)
+        result.addcmul_(x, total1, value=self._bilinear).add_(self._constant * total0)
+        return result.index_select(0, self._rank)
+
+    def _signed_sum(self, moment: Tensor) -> tuple[Tensor, Tensor]:
+        running = moment.cumsum(0)
+        total = running[-1].clone()
+        if self._below is not None:
+            running = torch.where(self._below > 0, running[self._below - 1], 0.0)
+        return running.sub_(total / 2), total
+
+
+def largest_eigenvalue(product: Callable[[Tensor], Tensor], size: int, device: torch.device) -> float:
+    """The top eigenvalue of a symmetric ``(size, size)`` matrix given as a product, by Lanczos from a fixed start."""
+    if size <= 32:
+        return float(torch.linalg.eigvalsh(product(torch.eye(size, dtype=torch.float64, device=device)))[-1])
+
+    def multiply(vector: np.ndarray) -> np.ndarray:
+        return product(torch.tensor(vector, device=device).reshape(size, 1)).cpu().numpy()
+
+    operator = scipy.sparse.linalg.LinearOperator((size, size), multiply, dtype=np.float64)
+    start = np.random.default_rng(0).random(size)
+    return float(scipy.sparse.linalg.eigsh(operator, 1, which="LA", v0=start, ncv=10, tol=1e-10)[0][0])
