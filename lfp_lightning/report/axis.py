@@ -1,0 +1,109 @@
+"""The axes of a chart, among them a logarithmic axis of steps that has room for step 0."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_ZERO_OFFSET = 0.4  # decades between step 0 and the first step after it
+_LOGARITHMIC_FROM = 50  # the ratio of the last step to the first at which a linear axis hides the early readings
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis.
+
+    Attributes:
+        label: What is shown, with its unit.
+        log: Whether the scale is logarithmic.
+        limits: A fixed range, or None to fit the data.
+        names: Labels for the positions 0, 1, 2, ..., where the axis lists things.
+        whole: Whether only whole numbers make sense as ticks.
+    """
+
+    label: str
+    log: bool = False
+    limits: tuple[float, float] | None = None
+    names: Sequence[str] | None = None
+    whole: bool = False
+
+    def ticks(self) -> dict[float, str] | None:
+        """Tick labels by value, or None to leave them to the charting library."""
+        if self.names is None:
+            return None
+        stride = math.ceil(len(self.names) / 16)
+        return {index: self.names[index] for index in range(0, len(self.names), stride)}
+
+
+@dataclass(frozen=True)
+class StepAxis:
+    """Optimizer steps: linear, or logarithmic from ``first`` on with step 0 just before it.
+
+    Attributes:
+        first: The first step after 0 that has a reading.
+        last: The last step that has a reading.
+        steps_per_epoch: Named in the label, where it is constant.
+    """
+
+    first: int
+    last: int
+    steps_per_epoch: int | None = None
+
+    @classmethod
+    def over(cls, steps: ArrayLike, steps_per_epoch: int | None = None) -> "StepAxis":
+        positive = np.asarray(steps)[np.asarray(steps) > 0]
+        return cls(int(positive.min()), int(positive.max()), steps_per_epoch) if positive.size else cls(1, 1)
+
+    @property
+    def logarithmic(self) -> bool:
+        return self.last >= _LOGARITHMIC_FROM * self.first
+
+    @property
+    def label(self) -> str:
+        details = [f"{self.steps_per_epoch:,} per epoch"] if self.steps_per_epoch else []
+        details += ["log scale"] if self.logarithmic else []
+        return f"Optimizer step ({', '.join(details)})" if details else "Optimizer step"
+
+    def position(self, steps: ArrayLike) -> np.ndarray:
+        """Where steps lie along the axis."""
+        values = np.asarray(steps, dtype=float)
+        if not self.logarithmic:
+            return values
+        ratio = values / self.first
+        return _ZERO_OFFSET * np.minimum(ratio, 1) + np.log10(np.maximum(ratio, 1))
+
+    def step(self, positions: ArrayLike) -> np.ndarray:
+        """The inverse of :meth:`position`."""
+        values = np.asarray(positions, dtype=float)
+        if not self.logarithmic:
+            return values
+        return self.first * np.minimum(values / _ZERO_OFFSET, 1) * 10 ** np.maximum(values - _ZERO_OFFSET, 0)
+
+    def edges(self, steps: ArrayLike) -> np.ndarray:
+        """The positions of the borders of cells centred on ``steps``."""
+        return cell_edges(self.position(steps))
+
+    def ticks(self) -> dict[float, str] | None:
+        """Tick labels by step, or None to leave them to the charting library."""
+        if not self.logarithmic:
+            return None
+        powers = range(math.ceil(math.log10(self.first)), math.floor(math.log10(self.last)) + 1)
+        return {step: f"{step:,}" for step in (0, *(10**power for power in powers))}
+
+    def spread(self, steps: ArrayLike, limit: int) -> np.ndarray:
+        """The indices of at most ``limit`` of the sorted ``steps``, evenly spaced along the axis, with both ends."""
+        positions = self.position(steps)
+        if len(positions) <= limit:
+            return np.arange(len(positions))
+        wanted = np.linspace(positions[0], positions[-1], limit)
+        return np.unique(np.searchsorted(positions, wanted, side="right") - 1)
+
+
+def cell_edges(centres: np.ndarray) -> np.ndarray:
+    """The n + 1 borders of n cells, halfway between their centres."""
+    if len(centres) == 1:
+        return centres[0] + np.array([-0.5, 0.5])
+    middles = (centres[1:] + centres[:-1]) / 2
+    return np.concatenate([[2 * centres[0] - middles[0]], middles, [2 * centres[-1] - middles[-1]]])

@@ -1,0 +1,76 @@
+"""The charts of FrequencySpectrum."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lfp_lightning.record import Record
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis
+from lfp_lightning.report.chart import Chart, Level
+from lfp_lightning.report.charts import parts
+from lfp_lightning.report.readings import as_array, having, learned_threshold, peak_labels, stack, steps_of
+
+_ERROR_AXIS = Axis("Relative error (%, log scale)", log=True)
+_BAND_FROM = 12  # frequencies above the noise floor that make a band rather than a few peaks
+
+
+def charts(record: Record) -> Iterator[Chart]:
+    yield from parts.fit_chart(
+        record, "fit", "Network and target", "The network's output at the probe's points, beside what it should be."
+    )
+    yield from parts.spectra_chart(
+        record,
+        "Spectra of network and target",
+        "How much of each wave the function contains: smooth trends on the left, fine detail on the right.",
+    )
+    yield from _error_heatmap(record)
+    threshold = learned_threshold(record)
+    yield Chart(
+        "peak_errors",
+        "Error at the target's main frequencies",
+        "A frequency counts as learned when its curve crosses the dashed line. The error compares both height and "
+        "position of a wave; 100% is what an output without that wave scores.",
+        parts.step_axis(record),
+        _ERROR_AXIS,
+        parts.peak_curves(record, "error"),
+        [Level(f"Learned ({100 * threshold:g}%)", 100 * threshold, style.REFERENCE)],
+    )
+    yield Chart(
+        "low_and_high_errors",
+        "Error in the smooth part and in the fine detail",
+        "The smooth part is the function averaged over neighbouring inputs, and the fine detail is the rest. "
+        "Most networks fit the smooth part first.",
+        parts.step_axis(record),
+        Axis("Relative error (%)"),
+        [
+            parts.curve(record, "low_error", "Smooth part (low frequencies)", style.SERIES[0], scale=100),
+            parts.curve(record, "high_error", "Fine detail (high frequencies)", style.SERIES[1], scale=100),
+        ],
+    )
+
+
+def _error_heatmap(record: Record) -> Iterator[Chart]:
+    """Over the whole band where the target has one, and over its peaks otherwise."""
+    axis = parts.step_axis(record)
+    readings = parts.thinned(having(record, "grid_error"), axis)
+    errors = stack(readings, "grid_error")
+    measured = np.flatnonzero(np.isfinite(errors).any(axis=0)) if readings else np.array([])
+    if len(measured) >= _BAND_FROM:
+        band = slice(measured[0], measured[-1] + 1)
+        rows, errors, y = as_array(record.context["grid"])[band], errors[:, band], parts.frequency_axis(record)
+    elif readings := parts.thinned(having(record, "error"), axis):
+        errors = stack(readings, "error")
+        rows = np.arange(errors.shape[1])
+        y = parts.frequency_axis(record, names=peak_labels(record, len(rows)))
+    else:
+        return
+    yield Chart(
+        "error_heatmap",
+        "Error by frequency over training",
+        "Yellow is not learned and dark is learned. If the bottom darkens first, low frequencies are learned first."
+        + (" In blank cells the target is too weak to measure an error against." if np.isnan(errors).any() else ""),
+        axis,
+        y,
+        heatmap=parts.heatmap("Relative error (%)", steps_of(readings), rows, 100 * errors, (0, 100)),
+    )

@@ -1,0 +1,135 @@
+"""Charts drawn by matplotlib: for wandb, notebooks and papers."""
+
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis as DrawnAxis
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
+from lfp_lightning.report.chart import Chart, Heatmap, Series
+
+_STROKES: dict[str, dict[str, Any]] = {
+    "solid": {"linewidth": 1.8, "markersize": 3.5},
+    "wide": {"linewidth": 3.2, "markersize": 6},
+    "dashed": {"linewidth": 1.8, "markersize": 2.5, "linestyle": (0, (3, 2.5))},
+    "dotted": {"linewidth": 1.8, "markersize": 2.5, "linestyle": ":"},
+    "dots": {"markersize": 3.5, "linestyle": "none", "alpha": 0.7, "markeredgewidth": 0},
+}
+_LEGEND_CHARACTERS = 78  # what fits on one line under a figure
+
+
+def draw(chart: Chart) -> Figure:
+    """The chart at its last reading."""
+    figure = style.new_figure()
+    draw_on(figure.add_subplot(), chart)
+    return figure
+
+
+def draw_on(axes: Axes, chart: Chart) -> None:
+    """Draw the chart on the only axes of a figure or subfigure."""
+    title = f"{chart.title}, step {chart.frame_steps[-1]:,}" if len(chart.frame_steps) else chart.title
+    axes.set_title(_literal(title), fontsize=11, loc="left")
+    _set_scales(axes, chart)
+    if chart.heatmap is not None:
+        _draw_heatmap(axes, chart, chart.heatmap)
+    else:
+        axes.grid(color=style.GRID, linewidth=0.7)
+        axes.spines[["top", "right"]].set_visible(False)
+        _draw_curves(axes, chart)
+    _label(axes.xaxis, chart.x)
+    _label(axes.yaxis, chart.y)
+    if isinstance(chart.x, Axis) and chart.x.limits:
+        axes.set_xlim(chart.x.limits)
+    if chart.y.limits:
+        axes.set_ylim(chart.y.limits)
+
+
+def draw_png(png: bytes) -> Figure:
+    """A figure that shows a stored picture pixel for pixel."""
+    pixels = imread(io.BytesIO(png))
+    figure = Figure()
+    figure.set_size_inches(pixels.shape[1] / figure.dpi, pixels.shape[0] / figure.dpi)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.imshow(pixels, interpolation="none")
+    axes.set_axis_off()
+    return figure
+
+
+def _literal(text: str) -> str:
+    """Users' names are text: between two dollar signs matplotlib would parse a formula."""
+    return text.replace("$", r"\$")
+
+
+def _set_scales(axes: Axes, chart: Chart) -> None:
+    if isinstance(chart.x, StepAxis) and chart.x.logarithmic:
+        axes.set_xscale("function", functions=(chart.x.position, chart.x.step))
+    if chart.y.log:
+        axes.set_yscale("log")
+
+
+def _label(drawn: DrawnAxis, axis: Axis | StepAxis) -> None:
+    drawn.set_label_text(_literal(axis.label))
+    # Minor ticks and the formulae in the default logarithmic labels would double the time that a figure takes.
+    drawn.set_minor_locator(ticker.NullLocator())
+    drawn.set_major_formatter(ticker.StrMethodFormatter("{x:,.8g}"))
+    if (ticks := axis.ticks()) is not None:
+        slanted = drawn is drawn.axes.xaxis and sum(len(label) + 2 for label in ticks.values()) > _LEGEND_CHARACTERS
+        slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+        drawn.set_ticks(list(ticks), [_literal(label) for label in ticks.values()], **slant)
+    elif isinstance(axis, StepAxis) or axis.whole:
+        drawn.set_major_locator(ticker.MaxNLocator(nbins=7, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    elif axis.log:
+        low, high = axis.limits or drawn.get_view_interval()
+        drawn.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+
+
+def _draw_curves(axes: Axes, chart: Chart) -> None:
+    legend = [(_draw_series(axes, chart, series), series.label) for series in chart.series if chart.shows(series)]
+    legend += [
+        (axes.axhline(level.value, color=level.color, linestyle="--", linewidth=1.2, zorder=1.8), level.label)
+        for level in chart.levels
+    ]
+    if not legend:
+        return
+    columns = max(1, _LEGEND_CHARACTERS // (max(len(label) for _, label in legend) + 7))
+    # The labels go in afterwards, as matplotlib skips one that starts with an underscore.
+    box = axes.figure.legend(
+        [handle for handle, _ in legend],
+        [" "] * len(legend),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+    )
+    for text, (_, label) in zip(box.get_texts(), legend, strict=True):
+        text.set_text(_literal(label))
+
+
+def _draw_series(axes: Axes, chart: Chart, series: Series) -> Artist:
+    x, y = chart.points(series)
+    if series.error is not None:
+        axes.fill_between(x, y - series.error, y + series.error, color=series.color, alpha=0.2, linewidth=0)
+    return axes.plot(x, y, color=series.color, marker="o" if series.marked else "", **_STROKES[series.stroke])[0]
+
+
+def _draw_heatmap(axes: Axes, chart: Chart, heatmap: Heatmap) -> None:
+    assert isinstance(chart.x, StepAxis)
+    low, high = heatmap.limits or (None, None)
+    mesh = axes.pcolormesh(
+        chart.x.step(chart.x.edges(heatmap.steps)),
+        cell_edges(heatmap.rows),
+        np.ma.masked_invalid(heatmap.values),
+        cmap=style.COLORMAP,
+        vmin=low,
+        vmax=high,
+        rasterized=True,
+    )
+    extend = "max" if high is not None and (heatmap.values > high).any() else "neither"
+    axes.figure.colorbar(mesh, ax=axes, label=_literal(heatmap.label), extend=extend)

@@ -1,0 +1,248 @@
+"""Charts as Plotly figures, thinned so that a page's size does not depend on the length of the run."""
+
+import base64
+import html
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
+from lfp_lightning.report.chart import Chart, Heatmap, Level, Series
+
+Json = dict[str, Any]
+
+_STROKES: dict[str, Json] = {
+    "solid": {"line": {"width": 2.2}, "marker": {"size": 5}},
+    "wide": {"line": {"width": 4.5}, "marker": {"size": 9}},
+    "dashed": {"line": {"width": 2.2, "dash": "6px,5px"}, "marker": {"size": 3.5}},
+    "dotted": {"line": {"width": 2.2, "dash": "dot"}, "marker": {"size": 3.5}},
+    "dots": {"mode": "markers", "marker": {"size": 5, "opacity": 0.7}},
+}
+_POINTS_PER_FRAME = 1200
+_POINTS_OVER_TRAINING = 450
+
+
+def specification(chart: Chart, stops: Sequence[int]) -> Json:
+    """The chart's ``data`` and ``layout`` for Plotly, and what the page's script needs to follow the slider.
+
+    Args:
+        stops: The steps at which the slider stops.
+
+    Returns:
+        Also ``frames``, the moving traces at the latest reading up to each stop, each with its ``step``; and for an
+        axis of steps ``cursor``, the position of each stop on it.
+    """
+    shown = _frame_indices(chart, stops)
+    data = [_heatmap(chart, chart.heatmap)] if chart.heatmap else []
+    data += [_band(chart, series) for series in chart.series if series.error is not None]
+    curves = [series for series in chart.series if series.moves or chart.shows(series)]
+    moving = {len(data) + index: series for index, series in enumerate(curves) if series.moves}
+    data += [_trace(chart, series) for series in curves]
+    layout = _layout(chart)
+    if shown:
+        _hold_still(layout, chart, shown)
+    return {
+        "data": data,
+        "layout": layout,
+        "frames": [
+            {
+                "step": chart.frame_steps[frame],
+                "traces": {index: _moving_part(chart, series, frame) for index, series in moving.items()},
+            }
+            for frame in shown
+        ],
+        "cursor": chart.x.position(stops).tolist() if isinstance(chart.x, StepAxis) else None,
+    }
+
+
+def frame_bytes(chart: Chart) -> int:
+    """What one more stop of the slider adds to the page."""
+    return sum(len(json.dumps(_moving_part(chart, series, -1))) for series in chart.series if series.moves)
+
+
+def _frame_indices(chart: Chart, stops: Sequence[int]) -> list[int]:
+    if not chart.frame_steps:
+        return []
+    latest = np.searchsorted(chart.frame_steps, stops, side="right") - 1
+    return np.unique([*latest[latest >= 0], 0, len(chart.frame_steps) - 1]).tolist()
+
+
+def _text(text: str) -> str:
+    """Users' names are text: Plotly would otherwise render tags in them."""
+    return html.escape(text, quote=False)
+
+
+def _packed(values: np.ndarray, dtype: str = "f4") -> Json:
+    """Plotly's binary form of an array, which is shorter than JSON's and can hold NaN."""
+    with np.errstate(over="ignore"):
+        raw = np.ascontiguousarray(values, dtype=f"<{dtype}").tobytes()
+    return {"dtype": dtype, "bdata": base64.b64encode(raw).decode(), "shape": ",".join(map(str, values.shape))}
+
+
+def _positions(chart: Chart, x: np.ndarray) -> np.ndarray:
+    return chart.x.position(x) if isinstance(chart.x, StepAxis) else x
+
+
+def _outline(x: np.ndarray, y: np.ndarray, limit: int) -> np.ndarray:
+    """The indices of about ``limit`` points that keep a curve's ends, spikes and breaks."""
+    if len(x) <= limit:
+        return np.arange(len(x))
+    starts = np.unique(np.searchsorted(x, np.linspace(x[0], x[-1], limit // 2, endpoint=False)))
+    kept = [0, len(x) - 1]
+    for start, part in zip(starts, np.split(y, starts[1:]), strict=True):
+        missing = np.isnan(part)
+        if missing.any():
+            kept.append(start + missing.argmax())
+        if not missing.all():
+            kept += [start + np.nanargmin(part), start + np.nanargmax(part)]
+    return np.unique(kept)
+
+
+def _drawn_points(chart: Chart, series: Series, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The indices, x and y of the points that go into the page."""
+    x, y = chart.points(series, frame)
+    kept = _outline(
+        _positions(chart, x), y, _POINTS_OVER_TRAINING if isinstance(chart.x, StepAxis) else _POINTS_PER_FRAME
+    )
+    return kept, x[kept], y[kept]
+
+
+def _moving_part(chart: Chart, series: Series, frame: int) -> Json:
+    kept, x, y = _drawn_points(chart, series, frame)
+    same_x = not series.moves_sideways and len(kept) == len(series.at(frame)[0])
+    return {"y": _packed(y)} if same_x else {"x": _packed(x, "f8"), "y": _packed(y)}
+
+
+def _trace(chart: Chart, series: Series) -> Json:
+    _, x, y = _drawn_points(chart, series, -1)
+    stroke = _STROKES[series.stroke]
+    trace = {
+        "name": _text(series.label),
+        "x": _packed(_positions(chart, x), "f8"),
+        "y": _packed(y),
+        "mode": stroke.get("mode", "lines+markers" if series.marked else "lines"),
+        "line": {**stroke.get("line", {}), "color": series.color},
+        "marker": {**stroke["marker"], "color": series.color},
+        "hovertemplate": "%{y:.4~g} at %{x:.4~g}",
+    }
+    if isinstance(chart.x, StepAxis):
+        trace |= {"customdata": _packed(x, "u4"), "hovertemplate": "%{y:.4~g} at step %{customdata:,}"}
+    return trace
+
+
+def _band(chart: Chart, series: Series) -> Json:
+    assert series.error is not None
+    kept, x, y = _drawn_points(chart, series, -1)
+    error = series.error[kept]
+    x, y, error = (values[np.isfinite(y + error)] for values in (_positions(chart, x), y, error))
+    return {
+        "x": _packed(np.concatenate([x, x[::-1]])),
+        "y": _packed(np.concatenate([y + error, (y - error)[::-1]])),
+        "mode": "none",
+        "fill": "toself",
+        "fillcolor": f"{series.color}33",
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
+
+
+def _heatmap(chart: Chart, heatmap: Heatmap) -> Json:
+    assert isinstance(chart.x, StepAxis)
+    limits = dict(zip(("zmin", "zmax"), heatmap.limits, strict=True)) if heatmap.limits else {}
+    return {
+        "type": "heatmap",
+        "x": _packed(chart.x.edges(heatmap.steps)),
+        "y": _packed(cell_edges(heatmap.rows)),
+        "z": _packed(np.where(np.isfinite(heatmap.values), heatmap.values, np.nan)),
+        "customdata": _packed(np.broadcast_to(heatmap.steps, heatmap.values.shape), "u4"),
+        "colorscale": style.COLORMAP.capitalize(),
+        "colorbar": {"title": {"text": _text(heatmap.label), "side": "right"}, "thickness": 12, "outlinewidth": 0},
+        "hovertemplate": "%{z:.3~g} at step %{customdata:,}<extra></extra>",
+        "hoverongaps": False,
+        **limits,
+    }
+
+
+def _level(level: Level) -> Json:
+    return {
+        "type": "line",
+        "name": _text(level.label),
+        "showlegend": True,
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "y0": level.value,
+        "y1": level.value,
+        "line": {"color": level.color, "width": 1.5, "dash": "dash"},
+    }
+
+
+def _axis(axis: Axis | StepAxis, grid: bool) -> Json:
+    result: Json = {
+        "title": {"text": _text(axis.label), "standoff": 8},
+        "type": "linear",
+        "automargin": True,
+        "showgrid": grid,
+        "gridcolor": style.GRID,
+        "zeroline": False,
+        "showline": True,
+        "ticks": "outside",
+        "exponentformat": "power",
+        "separatethousands": True,
+    }
+    if (ticks := axis.ticks()) is not None:
+        values = axis.position(list(ticks)).tolist() if isinstance(axis, StepAxis) else list(ticks)
+        result |= {"tickvals": values, "ticktext": [_text(label) for label in ticks.values()]}
+    elif isinstance(axis, StepAxis):
+        result |= {"tickformat": ",d"} | ({"dtick": 1} if axis.last < 8 else {})
+    if isinstance(axis, Axis):
+        if axis.log:
+            result |= {"type": "log", "minorloglabels": "complete"}
+        if axis.limits:
+            result["range"] = _range(axis, *axis.limits)
+    return result
+
+
+def _range(axis: Axis, low: float, high: float, margin: float = 0.0) -> list[float]:
+    low, high = np.log10([low, high]) if axis.log else (low, high)
+    pad = margin * ((high - low) or 1)
+    return [float(low - pad), float(high + pad)]
+
+
+def _layout(chart: Chart) -> Json:
+    return {
+        "xaxis": _axis(chart.x, grid=chart.heatmap is None),
+        "yaxis": _axis(chart.y, grid=chart.heatmap is None),
+        "shapes": [_level(level) for level in chart.levels],
+        "showlegend": chart.heatmap is None,
+        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+        "margin": {"l": 10, "r": 10, "t": 36, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#222222"},
+        "hoverlabel": {"namelength": -1},
+        "uirevision": "keep the reader's zoom while the slider moves",
+    }
+
+
+def _hold_still(layout: Json, chart: Chart, frames: list[int]) -> None:
+    """Fix the axes over all frames: axes that rescale would hide the very movement that the slider is for."""
+    for side, (name, axis) in enumerate((("xaxis", chart.x), ("yaxis", chart.y))):
+        assert isinstance(axis, Axis)
+        if axis.limits:
+            continue
+        fixed = _finite([chart.points(series)[side] for series in chart.series if not series.moves])
+        moving = _finite(
+            [chart.points(series, frame)[side] for series in chart.series if series.moves for frame in frames]
+        )
+        if fixed.size and (span := np.ptp(fixed)) and not axis.log:
+            # A run that diverges must not flatten the target to a line.
+            moving = moving.clip(fixed.min() - 3 * span, fixed.max() + 3 * span)
+        values = _finite([fixed, moving, np.array([level.value for level in chart.levels if side])])
+        layout[name]["range"] = _range(axis, values.min(), values.max(), margin=0.04)
+
+
+def _finite(arrays: list[np.ndarray]) -> np.ndarray:
+    values = np.concatenate([np.empty(0), *arrays])
+    return values[np.isfinite(values)]

@@ -1,0 +1,176 @@
+"""Findings of FrequencySpectrum: which frequencies were learned, when, and in which order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+import torch
+
+from lfp_lightning.measure.learning_times import learning_times
+from lfp_lightning.record import Record
+from lfp_lightning.report.interpret.finding import Finding
+from lfp_lightning.report.interpret.wording import listed, number, on_probe, percent, when
+from lfp_lightning.report.readings import as_array, column, having, in_words, learned_threshold, peak_labels, stack
+
+_CLEAR_DIFFERENCE = 0.02  # in relative error; a smaller change or lead is not called one
+
+
+@dataclass(frozen=True)
+class _Peak:
+    """One of the target's frequencies. Its error first met the threshold after step ``before`` and by step ``at``."""
+
+    label: str
+    frequency: float
+    before: int | None
+    at: int | None
+    error: float
+    falling: bool
+
+    @property
+    def name(self) -> str:
+        return in_words(self.label)
+
+    @property
+    def key(self) -> str:
+        return self.label.replace(" ", "")
+
+
+def findings(record: Record) -> Iterator[Finding]:
+    steps, errors = column(record, "error")
+    valid = np.isfinite(errors).any(axis=-1) if len(steps) else np.array([], dtype=bool)
+    if valid.any():
+        peaks = _peaks(record, steps[valid], errors[valid])
+        yield from _learned(record, peaks)
+        yield from _not_learned(record, peaks, int(steps[valid][-1]))
+        yield from _order(peaks)
+    yield from _smooth_and_fine(record)
+    yield from _strongest_wave(record)
+
+
+def _peaks(record: Record, steps: np.ndarray, errors: np.ndarray) -> list[_Peak]:
+    count = errors.shape[1]
+    times = learning_times(steps.tolist(), torch.from_numpy(errors), learned_threshold(record))
+    vectors = stack(having(record, "frequencies")[-1:], "frequencies").reshape(count, -1)
+    halfway = errors[max(np.searchsorted(steps, steps[-1] / 2, side="right") - 1, 0)]
+    return [
+        _Peak(label, float(np.linalg.norm(vector)), before, at, float(error), earlier - error > _CLEAR_DIFFERENCE)
+        for label, vector, (before, at), error, earlier in zip(
+            peak_labels(record, count), vectors, times, errors[-1], halfway, strict=True
+        )
+        if np.isfinite(error)
+    ]
+
+
+def _learned(record: Record, peaks: list[_Peak]) -> Iterator[Finding]:
+    threshold = learned_threshold(record)
+    learned = [(peak, peak.at) for peak in peaks if peak.at is not None and peak.error <= threshold]
+    if not learned:
+        return
+    details: dict[str, float] = {f"learned_by_step/{peak.key}": at for peak, at in learned}
+    details |= {f"learned_after_step/{peak.key}": peak.before for peak, _ in learned if peak.before is not None}
+    if len(learned) == len(peaks):
+        details |= {"all_learned_by_step": max(at for _, at in learned), "not_learned": 0}
+    yield Finding(
+        "learned",
+        f"Learned to within {percent(threshold)}{on_probe(record)}: "
+        f"{listed([f'{peak.name} {when(peak.before, at)}' for peak, at in learned])}.",
+        len(learned),
+        details=details,
+    )
+
+
+def _not_learned(record: Record, peaks: list[_Peak], step: int) -> Iterator[Finding]:
+    missed = [peak for peak in peaks if peak.error > learned_threshold(record)]
+    if not missed:
+        return
+    items = [
+        f"{peak.name} has an error of {percent(peak.error)}"
+        + ("" if peak.at is None else f", though it had been learned by step {peak.at:,}")
+        for peak in missed
+    ]
+    yield Finding(
+        "not_learned",
+        f"Not learned{on_probe(record)} at step {step:,}: {listed(items)}.",
+        len(missed),
+        advice=_remedy(record, missed, peaks) if step else None,
+        details={"learned": 0} if len(missed) == len(peaks) else {},
+    )
+
+
+def _remedy(record: Record, missed: list[_Peak], peaks: list[_Peak]) -> str:
+    if lost := [peak for peak in missed if peak.at is not None]:
+        return f"Try a lower learning rate: {lost[0].name} was learned and then lost, as happens when steps overshoot."
+    if falling := [peak for peak in missed if peak.falling]:
+        return f"Train for longer: the error at {falling[0].name} was still falling in the second half of the run."
+    stalled = f"The error at {missed[0].name} did not fall in the second half of the run."
+    if record.context.get("probe_source") != "train" and record.context.get("basis") == "walsh":
+        return f"{stalled} If the training data is fitted, the network needs more examples rather than more steps."
+    if len(missed) == len(peaks):
+        return f"{stalled} No frequency was learned, so check the learning rate and the initialisation first."
+    return (
+        f"{stalled} High frequencies can take far longer than low ones: train for much longer, or speed them up with "
+        "Fourier features or larger first-layer weights."
+    )
+
+
+def _order(peaks: list[_Peak]) -> Iterator[Finding]:
+    """Only pairs whose intervals do not overlap say anything about the order."""
+    pairs = [
+        (first, later)
+        for first, later in permutations(peaks, 2)
+        if first.at is not None
+        and first.before is not None
+        and later.before is not None
+        and first.at <= later.before
+        and not np.isclose(first.frequency, later.frequency)
+    ]
+    if not pairs:
+        return
+    share = sum(first.frequency < later.frequency for first, later in pairs) / len(pairs)
+    if 0 < share < 1:
+        text = (
+            f"The order was mixed: of {len(pairs)} pairs of frequencies that the readings tell apart, the lower one "
+            f"was learned first in {round(share * len(pairs))}."
+        )
+    else:
+        ratio, first, later = max((((b.before or 0) / (a.at or 1), a, b) for a, b in pairs), key=lambda pair: pair[0])
+        verb = "took" if later.at is not None else "needs"
+        lead = f"{verb} at least {int(ratio):,} times as many steps as" if ratio >= 2 else "came after"
+        opening = "Low frequencies came first" if share else "High frequencies came first, which is unusual"
+        text = f"{opening}: {later.name} {lead} {first.name}."
+    yield Finding("low_first_share", text, share)
+
+
+def _smooth_and_fine(record: Record) -> Iterator[Finding]:
+    readings = [r for r in having(record, "low_error", "high_error") if np.isfinite(r["low_error"] + r["high_error"])]
+    if readings:
+        low, high = float(readings[-1]["low_error"]), float(readings[-1]["high_error"])
+        yield Finding(
+            "final_low_error",
+            f"At step {readings[-1]['step']:,} the error{on_probe(record)} is {percent(low)} in the target's smooth "
+            f"part and {percent(high)} in its fine detail.",
+            low,
+            details={"final_high_error": high},
+        )
+
+
+def _strongest_wave(record: Record) -> Iterator[Finding]:
+    """What the network made instead, where it has no target or has not matched a Boolean one."""
+    readings, context = having(record, "grid_output")[-1:], record.context
+    walsh, target = context.get("basis") == "walsh", context.get("grid_target")
+    if not readings or context.get("grid") is None or not (walsh or target is None):
+        return
+    grid = as_array(context["grid"])
+    output = np.where(grid > 0, stack(readings, "grid_output")[0], 0)
+    if not (np.isfinite(output).all() and output.max() > 0):
+        return
+    strongest = float(grid[output.argmax()])
+    unit = "degree" if walsh else "frequency"
+    text = f"At step {readings[0]['step']:,} the output is strongest at {unit} {number(strongest)}"
+    if target is not None:
+        wanted = float(grid[np.where(grid > 0, as_array(target), 0).argmax()])
+        if wanted == strongest:
+            return
+        text += f", and the target at degree {number(wanted)}. A degree counts the inputs that act together"
+    yield Finding("strongest_frequency", f"{text}.", strongest)

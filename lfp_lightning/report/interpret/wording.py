@@ -1,0 +1,51 @@
+"""Numbers and lists as they read in a sentence."""
+
+from collections.abc import Sequence
+
+from lfp_lightning.record import Record
+
+_LISTED_UP_TO = 5
+
+
+def number(value: float, digits: int = 3) -> str:
+    """
+    >>> number(-0.13518), number(12345.6), number(48), number(-math.inf)
+    ('−0.135', '12,346', '48', '−∞')
+    """
+    text = f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+    return ("−" + text[1:] if text.startswith("-") else text).replace("inf", "∞")
+
+
+def percent(fraction: float) -> str:
+    """
+    >>> percent(0.0018), percent(0.384), percent(0.998), percent(1.0), percent(1e-9)
+    ('0.18%', '38%', '99.8%', '100%', 'under 0.001%')
+    """
+    if 0 < fraction < 1e-5:
+        return "under 0.001%"
+    return f"{number(100 * fraction, 3 if 0.99 < fraction < 1 else 2)}%"
+
+
+def when(before: int | None, at: int) -> str:
+    """An event that the reading at step ``at`` saw and the one at step ``before`` did not."""
+    if before is None:
+        return "from the start" if at == 0 else f"by the first reading, at step {at:,}"
+    return f"at step {at:,}" if at - before <= 1 else f"between steps {before:,} and {at:,}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """Items separated by semicolons, since they may hold commas."""
+    if len(items) > _LISTED_UP_TO + 1:
+        items = [*items[:_LISTED_UP_TO], f"and {len(items) - _LISTED_UP_TO} more"]
+    return "; ".join(items)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def on_probe(record: Record) -> str:
+    """Which data the readings were taken on, as the end of a clause."""
+    return {"train": " on the training data", "val": " on held-out data"}.get(
+        record.context.get("probe_source", ""), ""
+    )

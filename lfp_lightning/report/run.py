@@ -1,0 +1,153 @@
+"""A run as the report sees it, and how one is read from disk."""
+
+import json
+import pickle
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lfp_lightning.record import Record, load_records
+
+
+@dataclass
+class Run:
+    """What a report shows of one training run.
+
+    Attributes:
+        name: Its heading.
+        records: One per diagnostic: ``callback.record``.
+        curves: The model's own losses and accuracies by name, each as (steps, values).
+        metrics: Their final values.
+        config: The text of the run's configuration.
+        unfinished: Why the readings may stop before the end of training, or None.
+    """
+
+    name: str
+    records: Sequence[Record]
+    _: KW_ONLY
+    curves: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    config: str | None = None
+    unfinished: str | None = None
+
+
+def load_run(path: str | Path) -> Run:
+    """Read a run directory, finished or not, a ``readings.pt`` or the checkpoint of any Trainer.
+
+    No code stored in a checkpoint is run, and the model's class need not be importable.
+
+    Raises:
+        FileNotFoundError: If there is nothing at ``path``.
+        ValueError: If it holds no readings, or is damaged.
+    """
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give a run directory, a readings.pt or a checkpoint.")
+    if path.is_dir():
+        return _load_directory(path)
+    records = _read_records(path)
+    if not records:
+        raise ValueError(
+            f"{path} holds no readings. Add a diagnostic such as FrequencySpectrum() to the Trainer's callbacks, and "
+            "save the checkpoint without `save_weights_only`."
+        )
+    return Run(path.name, records)
+
+
+def _load_directory(directory: Path) -> Run:
+    source = _readings_file(directory)
+    records = _read_records(source) if source else []
+    curves = _read_curves(directory / "metrics.csv", {record.name for record in records})
+    if not records and not curves:
+        inner = sorted(
+            {found.parent for name in ("readings.pt", "checkpoints") for found in directory.glob(f"*/{name}")}
+        )
+        remedy = (
+            f"It holds runs: give one of them, such as {inner[-1]}."
+            if inner
+            else "Give a run directory or a checkpoint."
+        )
+        raise ValueError(f"{directory} has no readings.pt, no checkpoint with readings and no metrics.csv. {remedy}")
+    config, summary = directory / "config.yaml", _read_summary(directory / "summary.json")
+    metrics = {name: float(values[-1]) for name, (_, values) in curves.items()}
+    return Run(
+        directory.resolve().name,
+        records,
+        curves=curves,
+        metrics=metrics,
+        config=config.read_text(encoding="utf-8") if config.exists() else None,
+        unfinished=_unfinished(summary, directory),
+    )
+
+
+def _readings_file(directory: Path) -> Path | None:
+    if (readings := directory / "readings.pt").exists():
+        return readings
+    checkpoints = [*directory.glob("*.ckpt"), *directory.glob("checkpoints/*.ckpt")]
+    return max(checkpoints, key=lambda checkpoint: checkpoint.stat().st_mtime, default=None)
+
+
+class _Unread:
+    """Stands in for the user's own objects in a checkpoint, such as hyperparameters, which the report never needs."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _read_records(path: Path) -> list[Record]:
+    try:
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"{path} is not a checkpoint or a readings file, or was cut short. Give another one, or a run directory."
+        ) from error
+    try:
+        with torch.serialization.safe_globals([(_Unread, name) for name in foreign]):
+            return load_records(path)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"{path} is damaged, or cannot be read without running code stored in it. Write the report from Python "
+            "instead: write_report(Run(name, [callback.record]), path)."
+        ) from error
+
+
+def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    if not path.exists() or not path.stat().st_size:
+        return {}
+    import pandas as pd
+
+    try:
+        # As text, because a logged "nan" is a diverged run and an empty cell is not.
+        rows = pd.read_csv(path, dtype=str, keep_default_na=False, na_values=[""])
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
+    curves = {}
+    for name in rows.columns if "step" in rows else ():
+        if ("loss" in name.lower() or "acc" in name.lower()) and name.split("/")[0] not in diagnostics:
+            logged = rows[["step", name]].dropna().apply(pd.to_numeric, errors="coerce").dropna(subset="step")
+            logged = logged.drop_duplicates("step", keep="last").sort_values("step")
+            if len(logged):
+                curves[name] = logged["step"].to_numpy(np.int64), logged[name].to_numpy(float)
+    return curves
+
+
+def _read_summary(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Mend or remove it.") from error
+
+
+def _unfinished(summary: dict[str, Any] | None, directory: Path) -> str | None:
+    if summary is None:
+        return "This run is still going, or was killed." if (directory / "readings.pt").exists() else None
+    return {"interrupted": "This run was interrupted.", "failed": "This run ended in an error."}.get(
+        summary.get("status", "")
+    )

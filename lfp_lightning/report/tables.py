@@ -1,0 +1,46 @@
+"""A history as a table."""
+
+from typing import TYPE_CHECKING, Any
+
+from lfp_lightning.record import Reading, Record
+from lfp_lightning.report.readings import as_array, peak_labels, shape_of
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_SPREAD_UP_TO = 32  # entries of a vector that each get a column
+_PER_PEAK = {"spectrum": "error", "lfp": "frequency_gap"}
+# Curves for the charts, and what is the same in every reading.
+_NOT_TABULATED = {
+    "spectrum": {"frequencies", "target", "output", "grid_output", "grid_error", "fit"},
+    "lfp": {"frequencies", "grid_output", "grid_prediction", "fit", "fit_prediction"},
+}
+
+
+def table(record: Record) -> "DataFrame":
+    """One row per reading. A vector of up to 32 entries gets a column for each; larger arrays stay in the history.
+
+    >>> table(Record("mine", history=[{"step": 0, "epoch": 0, "norm": 1.5, "sizes": [3.0, 4.0]}]))
+       step  epoch  norm  sizes/0  sizes/1
+    0     0      0   1.5      3.0      4.0
+    """
+    import pandas as pd
+
+    rows = [_row(record, reading) for reading in record.history]
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["step", "epoch"])
+
+
+def _row(record: Record, reading: Reading) -> dict[str, Any]:
+    row = {"step": reading["step"], "epoch": reading.get("epoch")}
+    for key, value in reading.items():
+        if key in _NOT_TABULATED.get(record.kind, ()):
+            continue
+        shape = shape_of(value)
+        if isinstance(value, str | int | float):
+            row[key] = value
+        elif shape == ():
+            row[key] = value.item()
+        elif shape is not None and len(shape) == 1 and shape[0] <= _SPREAD_UP_TO:
+            names = peak_labels(record, shape[0]) if key == _PER_PEAK.get(record.kind) else range(shape[0])
+            row |= {f"{key}/{name}": entry for name, entry in zip(names, as_array(value).tolist(), strict=True)}
+    return row

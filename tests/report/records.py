@@ -1,0 +1,102 @@
+"""Records of runs whose course is known in closed form."""
+
+import math
+
+import torch
+
+from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.record import Record
+
+X = (torch.arange(48, dtype=torch.float64) + 0.5) * math.pi / 24 - math.pi
+TARGET = torch.sin(X) + torch.sin(5 * X)
+SPECTRUM = TargetSpectrum(X, TARGET)
+STEPS = [0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000]
+
+
+def output_at(step, times):
+    """The error at frequency k is exp(−step / times[k]), so it reaches 10% at step ln(10) · times[k]."""
+    return sum((1 - math.exp(-step / time)) * torch.sin(k * X) for k, time in zip((1, 5), times, strict=True))
+
+
+def _context(**more):
+    return {
+        "basis": "fft",
+        "axis_label": SPECTRUM.axis_label,
+        "grid": SPECTRUM.grid,
+        "grid_target": SPECTRUM.grid_target,
+        "labels": SPECTRUM.labels,
+        "fit_x": X,
+        "fit_x_label": "x",
+        "fit_target": TARGET,
+        "fit_is_curve": True,
+        **more,
+    }
+
+
+def spectrum_record(steps=STEPS, times=(12, 520), name="spectrum"):
+    history = []
+    for step in steps:
+        output = output_at(step, times)
+        reading = SPECTRUM.compare(output)
+        low, high = reading["error"].tolist()
+        more = {"frequencies": SPECTRUM.frequencies, "low_error": low, "high_error": high, "fit": output}
+        history.append({"step": step, "epoch": step // 100, **reading, **more})
+    return Record(name, "spectrum", history, _context(threshold=0.1, noise_floor=0.02))
+
+
+def lfp_record(steps=STEPS, gap=lambda step: 0.002, drift=lambda step: 0.001, name="lfp"):
+    """The network is its prediction plus a wave of frequency 5, of the size that makes the gap."""
+    history = []
+    for step in steps:
+        predicted, size = output_at(step, (12, 520)), gap(step) if step else 0.0
+        output = predicted + size * math.sqrt(2) * torch.sin(5 * X)
+        history.append(
+            {
+                "step": step,
+                "epoch": step // 100,
+                "gap": size,
+                "kernel_drift": drift(step) if step else 0.0,
+                "frequency_gap": SPECTRUM.relative_size(output - predicted),
+                "grid_output": SPECTRUM.amplitudes(output),
+                "grid_prediction": SPECTRUM.amplitudes(predicted),
+                "fit": output,
+                "fit_prediction": predicted,
+            }
+        )
+    return Record(name, "lfp", history, _context(method="lfp"))
+
+
+def lyapunov_record(steps=STEPS, top=lambda step: -0.3, depth=20, name="lyapunov"):
+    history = [
+        {
+            "step": step,
+            "epoch": step // 100,
+            "depth": depth,
+            "exponents": torch.tensor([top(step), top(step) - 0.2]),
+            "standard_error": torch.tensor([0.01, 0.02]),
+            "layer_growth": top(step) + torch.linspace(-0.1, 0.1, depth),
+            "dead_fraction": float(top(step) == -math.inf),
+            "regime": "dead" if top(step) == -math.inf else "ordered" if top(step) < 0 else "chaotic",
+        }
+        for step in steps
+    ]
+    return Record(name, "lyapunov", history, {"layer_names": [f"block.{layer}" for layer in range(depth)]})
+
+
+def plugin_record(steps=STEPS, name="mine"):
+    history = [
+        {
+            "step": step,
+            "epoch": step // 100,
+            "norm": 1.0 + step,
+            "profile": torch.arange(5.0) * step,
+            "matrix": torch.arange(12.0).reshape(3, 4) + step,
+            "remark": "text",
+        }
+        for step in steps
+    ]
+    return Record(name, "plugin", history)
+
+
+def all_records(steps=STEPS):
+    return [spectrum_record(steps), lfp_record(steps), lyapunov_record(steps), plugin_record(steps)]
