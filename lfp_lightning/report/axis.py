@@ -19,6 +19,7 @@ class Axis:
         label: What is shown, with its unit.
         log: Whether the scale is logarithmic.
         limits: A fixed range, or None to fit the data.
+        lowest: Where a logarithmic axis ends at the latest, so that rounding errors do not fill it.
         names: Labels for the positions 0, 1, 2, ..., where the axis lists things.
         whole: Whether only whole numbers make sense as ticks.
     """
@@ -26,6 +27,7 @@ class Axis:
     label: str
     log: bool = False
     limits: tuple[float, float] | None = None
+    lowest: float = 0.0
     names: Sequence[str] | None = None
     whole: bool = False
 
@@ -99,6 +101,19 @@ class StepAxis:
             return np.arange(len(positions))
         wanted = np.linspace(positions[0], positions[-1], limit)
         return np.unique(np.searchsorted(positions, wanted, side="right") - 1)
+
+
+def log_ticks(low: float, high: float) -> dict[float, str]:
+    """A handful of round values for a logarithmic axis, with plain labels.
+
+    >>> list(log_ticks(0.3, 30).values()), list(log_ticks(1e-12, 1).values())
+    (['0.5', '1', '2', '5', '10', '20'], ['1e-12', '1e-10', '1e-08', '1e-06', '0.0001', '0.01', '1'])
+    """
+    decades = math.log10(high) - math.log10(low)
+    stride = math.ceil(decades / 7) or 1
+    powers = range(math.floor(math.log10(low)) // stride * stride, math.floor(math.log10(high)) + 1, stride)
+    values = (float(f"{digit}e{power}") for power in powers for digit in ((1, 2, 5) if decades < 3 else (1,)))
+    return {value: f"{value:,g}" for value in values if low <= value <= high}
 
 
 def cell_edges(centres: np.ndarray) -> np.ndarray:

@@ -1,15 +1,16 @@
 """The description of a chart, which matplotlib and Plotly both draw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from lfp_lightning.report.axis import Axis, StepAxis
+from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
 from lfp_lightning.report.readings import as_array
 
-Stroke = Literal["solid", "wide", "dashed", "dotted", "dots"]
+Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots"]
+_LARGEST = 1e36  # a diverging run passes this, and the page holds 32-bit floats
 _MARKED_UP_TO = 32  # points on a line that are few enough to show one by one
 
 
@@ -96,14 +97,46 @@ class Chart:
     def points(self, series: Series, frame: int = -1) -> tuple[np.ndarray, np.ndarray]:
         """The points of a series, with NaN for those that the vertical axis cannot show."""
         x, y = series.at(frame)
-        visible = np.isfinite(y) & (y > 0) if self.y.log else np.isfinite(y)
+        visible = (y < _LARGEST) & (y > (1 / _LARGEST if self.y.log else -_LARGEST))
         return x, np.where(visible, y, np.nan)
 
     def shows(self, series: Series, frame: int = -1) -> bool:
         return not np.isnan(self.points(series, frame)[1]).all()
+
+    def limits(self, side: Literal["x", "y"], frames: Sequence[int] = (-1,)) -> tuple[float, float] | None:
+        """A range that holds the given frames, or None to leave it to the charting library."""
+        axis, index = (self.x, 0) if side == "x" else (self.y, 1)
+        if isinstance(axis, StepAxis):
+            return None
+        if axis.limits:
+            return axis.limits
+        if self.heatmap:
+            low, *_, high = cell_edges(self.heatmap.rows).tolist()
+            return low, high
+        fixed = _finite(self.points(series)[index] for series in self.series if not series.moves)
+        moving = _finite(self.points(s, frame)[index] for s in self.series if s.moves for frame in frames)
+        if len(frames) > 1 and fixed.size and (span := np.ptp(fixed)) and not axis.log:
+            # The frames of a run that diverges must not flatten all the others to a line.
+            moving = moving.clip(fixed.min() - 3 * span, fixed.max() + 3 * span)
+        bands = (s.y + sign * s.error for s in self.series if s.error is not None for sign in (-1, 1))
+        others = [*bands, np.array([level.value for level in self.levels])] if side == "y" else []
+        values = _finite([fixed, moving, *others])
+        if not values.size:
+            return None
+        if not axis.log:
+            pad = 0.04 * (np.ptp(values) or abs(values[0]) or 1)
+            return float(values.min() - pad), float(values.max() + pad)
+        low, high = max(values.min(), min(axis.lowest, values.max() / 100)), values.max()
+        pad = max((high / low) ** 0.04, (5 * low / high) ** 0.5)
+        return float(low / pad), float(high * pad)
 
     @property
     def blank(self) -> bool:
         if self.heatmap is not None:
             return not np.isfinite(self.heatmap.values).any()
         return not any(self.shows(series, frame) for series in self.series for frame in (0, -1))
+
+
+def _finite(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    values = np.concatenate([np.empty(0), *arrays])
+    return values[np.abs(values) < _LARGEST]

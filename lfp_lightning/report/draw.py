@@ -12,17 +12,18 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from lfp_lightning.report import style
-from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
+from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks
 from lfp_lightning.report.chart import Chart, Heatmap, Series
 
 _STROKES: dict[str, dict[str, Any]] = {
     "solid": {"linewidth": 1.8, "markersize": 3.5},
-    "wide": {"linewidth": 3.2, "markersize": 6},
-    "dashed": {"linewidth": 1.8, "markersize": 2.5, "linestyle": (0, (3, 2.5))},
+    "wide": {"linewidth": 4.2, "markersize": 7},
+    "thin": {"linewidth": 1.0, "markersize": 3},
+    "dashed": {"linewidth": 1.8, "markersize": 2.5, "linestyle": (0, (3, 3))},
     "dotted": {"linewidth": 1.8, "markersize": 2.5, "linestyle": ":"},
     "dots": {"markersize": 3.5, "linestyle": "none", "alpha": 0.7, "markeredgewidth": 0},
 }
-_LEGEND_CHARACTERS = 78  # what fits on one line under a figure
+_LEGEND_CHARACTERS = 88  # what fits on one line under a figure
 
 
 def draw(chart: Chart) -> Figure:
@@ -43,12 +44,12 @@ def draw_on(axes: Axes, chart: Chart) -> None:
         axes.grid(color=style.GRID, linewidth=0.7)
         axes.spines[["top", "right"]].set_visible(False)
         _draw_curves(axes, chart)
+    if limits := chart.limits("x"):
+        axes.set_xlim(limits)
+    if limits := chart.limits("y"):
+        axes.set_ylim(limits)
     _label(axes.xaxis, chart.x)
     _label(axes.yaxis, chart.y)
-    if isinstance(chart.x, Axis) and chart.x.limits:
-        axes.set_xlim(chart.x.limits)
-    if chart.y.limits:
-        axes.set_ylim(chart.y.limits)
 
 
 def draw_png(png: bytes) -> Figure:
@@ -79,15 +80,13 @@ def _label(drawn: DrawnAxis, axis: Axis | StepAxis) -> None:
     # Minor ticks and the formulae in the default logarithmic labels would double the time that a figure takes.
     drawn.set_minor_locator(ticker.NullLocator())
     drawn.set_major_formatter(ticker.StrMethodFormatter("{x:,.8g}"))
-    if (ticks := axis.ticks()) is not None:
+    ticks = log_ticks(*drawn.get_view_interval()) if isinstance(axis, Axis) and axis.log else axis.ticks()
+    if ticks is not None:
         slanted = drawn is drawn.axes.xaxis and sum(len(label) + 2 for label in ticks.values()) > _LEGEND_CHARACTERS
         slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
         drawn.set_ticks(list(ticks), [_literal(label) for label in ticks.values()], **slant)
     elif isinstance(axis, StepAxis) or axis.whole:
         drawn.set_major_locator(ticker.MaxNLocator(nbins=7, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    elif axis.log:
-        low, high = axis.limits or drawn.get_view_interval()
-        drawn.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
 
 
 def _draw_curves(axes: Axes, chart: Chart) -> None:
@@ -98,7 +97,8 @@ def _draw_curves(axes: Axes, chart: Chart) -> None:
     ]
     if not legend:
         return
-    columns = max(1, _LEGEND_CHARACTERS // (max(len(label) for _, label in legend) + 7))
+    widths = [len(label) + 7 for _, label in legend]
+    columns = len(legend) if sum(widths) <= _LEGEND_CHARACTERS else max(1, _LEGEND_CHARACTERS // max(widths))
     # The labels go in afterwards, as matplotlib skips one that starts with an underscore.
     box = axes.figure.legend(
         [handle for handle, _ in legend],

@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from lfp_lightning.report import style
-from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
+from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks
 from lfp_lightning.report.chart import Chart, Heatmap, Level, Series
 
 Json = dict[str, Any]
 
 _STROKES: dict[str, Json] = {
     "solid": {"line": {"width": 2.2}, "marker": {"size": 5}},
-    "wide": {"line": {"width": 4.5}, "marker": {"size": 9}},
-    "dashed": {"line": {"width": 2.2, "dash": "6px,5px"}, "marker": {"size": 3.5}},
+    "wide": {"line": {"width": 5.5}, "marker": {"size": 10}},
+    "thin": {"line": {"width": 1.3}, "marker": {"size": 4}},
+    "dashed": {"line": {"width": 2.2, "dash": "7px,7px"}, "marker": {"size": 3.5}},
     "dotted": {"line": {"width": 2.2, "dash": "dot"}, "marker": {"size": 3.5}},
     "dots": {"mode": "markers", "marker": {"size": 5, "opacity": 0.7}},
 }
+_FEW = 10  # on a shorter range Plotly would put ticks between whole numbers
 _POINTS_PER_FRAME = 1200
 _POINTS_OVER_TRAINING = 450
 
@@ -41,12 +43,9 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
     curves = [series for series in chart.series if series.moves or chart.shows(series)]
     moving = {len(data) + index: series for index, series in enumerate(curves) if series.moves}
     data += [_trace(chart, series) for series in curves]
-    layout = _layout(chart)
-    if shown:
-        _hold_still(layout, chart, shown)
     return {
         "data": data,
-        "layout": layout,
+        "layout": _layout(chart, shown),
         "frames": [
             {
                 "step": chart.frame_steps[frame],
@@ -180,42 +179,38 @@ def _level(level: Level) -> Json:
     }
 
 
-def _axis(axis: Axis | StepAxis, grid: bool) -> Json:
+def _axis(axis: Axis | StepAxis, limits: tuple[float, float] | None, grid: bool) -> Json:
     result: Json = {
         "title": {"text": _text(axis.label), "standoff": 8},
         "type": "linear",
+        "range": limits,
         "automargin": True,
         "showgrid": grid,
         "gridcolor": style.GRID,
         "zeroline": False,
         "showline": True,
         "ticks": "outside",
-        "exponentformat": "power",
-        "separatethousands": True,
+        "tickformat": ",~g",
     }
-    if (ticks := axis.ticks()) is not None:
+    ticks = axis.ticks()
+    if isinstance(axis, StepAxis):
+        result |= {"tickformat": ",d", "dtick": 1 if axis.last < _FEW else None}
+    elif axis.log and limits:
+        ticks = log_ticks(*limits)
+        result |= {"type": "log", "range": np.log10(limits).tolist()}
+    elif axis.whole and limits and limits[1] - limits[0] < _FEW:
+        result["dtick"] = 1
+    if ticks is not None:
         values = axis.position(list(ticks)).tolist() if isinstance(axis, StepAxis) else list(ticks)
         result |= {"tickvals": values, "ticktext": [_text(label) for label in ticks.values()]}
-    elif isinstance(axis, StepAxis):
-        result |= {"tickformat": ",d"} | ({"dtick": 1} if axis.last < 8 else {})
-    if isinstance(axis, Axis):
-        if axis.log:
-            result |= {"type": "log", "minorloglabels": "complete"}
-        if axis.limits:
-            result["range"] = _range(axis, *axis.limits)
-    return result
+    return {key: value for key, value in result.items() if value is not None}
 
 
-def _range(axis: Axis, low: float, high: float, margin: float = 0.0) -> list[float]:
-    low, high = np.log10([low, high]) if axis.log else (low, high)
-    pad = margin * ((high - low) or 1)
-    return [float(low - pad), float(high + pad)]
-
-
-def _layout(chart: Chart) -> Json:
+def _layout(chart: Chart, frames: Sequence[int]) -> Json:
+    """The axes hold all frames: axes that rescaled would hide the very movement that the slider is for."""
     return {
-        "xaxis": _axis(chart.x, grid=chart.heatmap is None),
-        "yaxis": _axis(chart.y, grid=chart.heatmap is None),
+        "xaxis": _axis(chart.x, chart.limits("x", frames), grid=chart.heatmap is None),
+        "yaxis": _axis(chart.y, chart.limits("y", frames), grid=chart.heatmap is None),
         "shapes": [_level(level) for level in chart.levels],
         "showlegend": chart.heatmap is None,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
@@ -224,25 +219,3 @@ def _layout(chart: Chart) -> Json:
         "hoverlabel": {"namelength": -1},
         "uirevision": "keep the reader's zoom while the slider moves",
     }
-
-
-def _hold_still(layout: Json, chart: Chart, frames: list[int]) -> None:
-    """Fix the axes over all frames: axes that rescale would hide the very movement that the slider is for."""
-    for side, (name, axis) in enumerate((("xaxis", chart.x), ("yaxis", chart.y))):
-        assert isinstance(axis, Axis)
-        if axis.limits:
-            continue
-        fixed = _finite([chart.points(series)[side] for series in chart.series if not series.moves])
-        moving = _finite(
-            [chart.points(series, frame)[side] for series in chart.series if series.moves for frame in frames]
-        )
-        if fixed.size and (span := np.ptp(fixed)) and not axis.log:
-            # A run that diverges must not flatten the target to a line.
-            moving = moving.clip(fixed.min() - 3 * span, fixed.max() + 3 * span)
-        values = _finite([fixed, moving, np.array([level.value for level in chart.levels if side])])
-        layout[name]["range"] = _range(axis, values.min(), values.max(), margin=0.04)
-
-
-def _finite(arrays: list[np.ndarray]) -> np.ndarray:
-    values = np.concatenate([np.empty(0), *arrays])
-    return values[np.isfinite(values)]

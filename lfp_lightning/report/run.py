@@ -12,6 +12,8 @@ import torch
 
 from lfp_lightning.record import Record, load_records
 
+_SUMMARY_FORMAT = 1  # the latest format of summary.json that is understood here
+
 
 @dataclass
 class Run:
@@ -139,10 +141,15 @@ def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarra
 
 
 def _read_summary(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
     try:
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+        summary = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Mend or remove it.") from error
+    if summary.get("format_version", 0) > _SUMMARY_FORMAT:
+        raise ValueError(f"{path} comes from a later release. Upgrade lfp-lightning.")
+    return summary
 
 
 def _unfinished(summary: dict[str, Any] | None, directory: Path) -> str | None:

@@ -40,7 +40,7 @@ def charts(record: Record) -> Iterator[Chart]:
         "The gap is the distance between network and prediction, relative to the target's spread. Kernel drift is the "
         "change in the network's features since the start; the theory assumes none.",
         parts.step_axis(record),
-        Axis("Relative size (%, log scale)", log=True),
+        parts.percent_axis("Relative size"),
         [
             parts.curve(record, "gap", "Gap", style.NETWORK, scale=100),
             parts.curve(record, "kernel_drift", "Kernel drift", style.SERIES[2], scale=100),
@@ -50,9 +50,10 @@ def charts(record: Record) -> Iterator[Chart]:
     yield Chart(
         "gap_by_frequency",
         "Gap at the target's main frequencies",
-        "The curve that rises first shows where the network leaves its prediction.",
+        "Each gap is relative to the target's wave at that frequency. The curve that rises first shows where the "
+        "network leaves its prediction.",
         parts.step_axis(record),
-        Axis("Gap (% of the target's wave, log scale)", log=True),
+        parts.percent_axis("Gap"),
         parts.peak_curves(record, "frequency_gap"),
     )
 

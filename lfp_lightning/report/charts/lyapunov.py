@@ -48,7 +48,7 @@ def _exponents(record: Record) -> Iterator[Chart]:
         + (" The band is one standard error over the probe." if band is not None else "")
         + (" An exponent of −∞, where the signal dies, is not drawn." if np.isneginf(exponents).any() else ""),
         parts.step_axis(record),
-        Axis("Exponent (natural log of growth per layer)"),
+        Axis("Exponent (ln growth per layer)"),
         series,
         [Level("Edge of chaos", 0.0, style.REFERENCE)],
     )
@@ -72,7 +72,7 @@ def _layer_growth(record: Record) -> Iterator[Chart]:
         "A layer above zero amplifies a small change to the input, and one below zero damps it. The top exponent is "
         "the mean of these values.",
         Axis("Layer", names=names) if named else Axis("Layer, counted from the input", whole=True),
-        Axis("Natural log of growth"),
+        Axis("Growth (natural log)"),
         series,
         [Level("No growth", 0.0, style.REFERENCE)],
         frame_steps=steps_of(readings).tolist(),

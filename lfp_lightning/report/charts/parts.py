@@ -14,8 +14,12 @@ from lfp_lightning.report.readings import as_array, column, having, in_words, pe
 _HEATMAP_COLUMNS = 120
 _HEATMAP_ROWS = 96
 _WIDE_RANGE = 30  # the ratio of amplitudes beyond which a linear axis hides the small ones
-# How the network and its prediction look wherever they appear: label, colour, stroke.
-_NETWORK: tuple[str, str, Stroke] = ("Network", style.NETWORK, "solid")
+_NETWORK: tuple[str, str, Stroke] = ("Network", style.NETWORK, "wide")
+
+
+def percent_axis(quantity: str) -> Axis:
+    """For errors and gaps, which fall over several decades."""
+    return Axis(f"{quantity} (%, log scale)", log=True, lowest=1e-4)
 
 
 def step_axis(record: Record) -> StepAxis:
@@ -122,11 +126,14 @@ def _moving_keys(network_key: str, prediction_key: str, prediction: str | None) 
 def _against_target(
     readings: list[Reading], x: Any, target: Any, moving: dict[str, tuple[str, str, Stroke]], dots: bool
 ) -> list[Series]:
-    series = [] if target is None else [Series("Target", x, target, style.TARGET, "dots" if dots else "wide")]
-    return series + [
+    series = [
         Series(label, x, frames(readings, key), color, "dots" if dots else stroke)
         for key, (label, color, stroke) in moving.items()
     ]
+    if target is not None:
+        # A thin target over a wide network, under a dashed prediction: all three stay visible where they coincide.
+        series.insert(0 if dots else 1, Series("Target", x, target, style.TARGET, "dots" if dots else "thin"))
+    return series
 
 
 def _amplitude_axis(amplitudes: np.ndarray, floor: np.ndarray | None) -> Axis:

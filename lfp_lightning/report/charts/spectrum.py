@@ -11,7 +11,6 @@ from lfp_lightning.report.chart import Chart, Level
 from lfp_lightning.report.charts import parts
 from lfp_lightning.report.readings import as_array, having, learned_threshold, peak_labels, stack, steps_of
 
-_ERROR_AXIS = Axis("Relative error (%, log scale)", log=True)
 _BAND_FROM = 12  # frequencies above the noise floor that make a band rather than a few peaks
 
 
@@ -32,7 +31,7 @@ def charts(record: Record) -> Iterator[Chart]:
         "A frequency counts as learned when its curve crosses the dashed line. The error compares both height and "
         "position of a wave; 100% is what an output without that wave scores.",
         parts.step_axis(record),
-        _ERROR_AXIS,
+        parts.percent_axis("Relative error"),
         parts.peak_curves(record, "error"),
         [Level(f"Learned ({100 * threshold:g}%)", 100 * threshold, style.REFERENCE)],
     )

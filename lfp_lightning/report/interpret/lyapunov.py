@@ -42,9 +42,11 @@ def _top(reading: Reading) -> float:
 
 def _state(reading: Reading) -> str:
     if not math.isfinite(_top(reading)):
-        return "dead: no change to an input of the probe reaches the last layer"
+        dead = np.flatnonzero(np.isneginf(as_array(reading.get("layer_growth", []))))
+        layer = f"gets past layer {dead[0] + 1:,} of {reading['depth']:,}" if dead.size else "reaches the last layer"
+        return f"dead: no change to an input of the probe {layer}"
     error = float(reading["standard_error"][0]) if "standard_error" in reading else math.nan
-    exponent = number(_top(reading)) + (f" ± {number(error, 2)}" if error > 0 else "")
+    exponent = number(_top(reading)) + (f" ± {number(error, 2)}" if 0 < error < math.inf else "")
     growth = _top(reading) * reading["depth"]
     decades = abs(growth) / math.log(10)
     factor = number(10**decades, 2) if decades < 6 else f"1e{decades:.0f}"

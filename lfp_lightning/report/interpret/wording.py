@@ -9,7 +9,7 @@ _LISTED_UP_TO = 5
 
 def number(value: float, digits: int = 3) -> str:
     """
-    >>> number(-0.13518), number(12345.6), number(48), number(-math.inf)
+    >>> number(-0.13518), number(12345.6), number(48), number(float("-inf"))
     ('−0.135', '12,346', '48', '−∞')
     """
     text = f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"

@@ -1,0 +1,128 @@
+import json
+import math
+
+import pytest
+import torch
+
+from lfp_lightning.record import Record
+from lfp_lightning.report import findings, summary
+from tests.report.records import STEPS, all_records, lfp_record, lyapunov_record, plugin_record, spectrum_record
+
+
+def by_key(*records):
+    return {finding.key: finding for finding in findings(records)}
+
+
+def test_a_learning_time_is_the_interval_between_two_readings():
+    text = by_key(spectrum_record(times=(12, 520)))["spectrum/learned"].text  # 10% at steps 27.6 and 1,197
+    assert "frequency 1 between steps 20 and 50; frequency 5 between steps 1,000 and 2,000" in text
+
+
+def test_readings_at_every_step_name_the_step():
+    assert "frequency 1 at step 28" in by_key(spectrum_record(range(40)))["spectrum/learned"].text
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_interval_holds_the_true_time_and_the_order_is_never_overstated(seed):
+    generator = torch.Generator().manual_seed(seed)
+    times = (10 ** (3 * torch.rand(2, generator=generator))).tolist()
+    steps = sorted({0, 5000, *(10 ** (3.6 * torch.rand(8, generator=generator))).long().tolist()})
+    values = summary([spectrum_record(steps, times)])
+    intervals = [(values[f"spectrum/learned_after_step/{k}"], values[f"spectrum/learned_by_step/{k}"]) for k in (1, 5)]
+    for (after, by), time in zip(intervals, times, strict=True):
+        assert after < math.log(10) * time <= by
+    expected = None if intervals[0] == intervals[1] else float(times[0] < times[1])
+    assert values.get("spectrum/low_first_share") == expected
+
+
+def test_the_lead_of_low_frequencies_is_a_lower_bound():
+    order = by_key(spectrum_record())["spectrum/low_first_share"]
+    assert order.text == "Low frequencies came first: frequency 5 took at least 20 times as many steps as frequency 1."
+
+
+def test_a_reversed_order_is_reported_as_such():
+    assert by_key(spectrum_record(times=(520, 12)))["spectrum/low_first_share"].text.startswith("High frequencies")
+
+
+def test_a_frequency_still_being_learned_gets_its_error_and_the_advice_to_go_on():
+    found = by_key(spectrum_record([0, 50, 100, 200]))
+    assert f"frequency 5 has an error of {100 * math.exp(-200 / 520):.0f}%" in found["spectrum/not_learned"].text
+    assert found["spectrum/not_learned"].advice.startswith("Train for longer")
+    assert "spectrum/all_learned_by_step" not in found["spectrum/learned"].values
+
+
+def test_a_stalled_frequency_is_not_called_falling():
+    assert "Fourier features" in by_key(spectrum_record(times=(12, 1e9)))["spectrum/not_learned"].advice
+
+
+def test_a_frequency_learned_and_lost_does_not_count():
+    record = spectrum_record()
+    record.history[-1]["error"] = torch.tensor([0.01, 0.6], dtype=torch.float64)
+    found = by_key(record)
+    assert found["spectrum/learned"].value == 1
+    assert "though it had been learned by step 2,000" in found["spectrum/not_learned"].text
+
+
+def test_nan_is_neither_learned_nor_unlearned():
+    record = spectrum_record()
+    for reading in record.history:
+        reading["error"][1] = math.nan
+    assert not any("frequency 5" in finding.text for finding in findings([record]))
+
+
+def test_following_the_theory():
+    (followed, drift) = findings([lfp_record()])
+    assert "followed the linear theory" in followed.text
+    assert "0.2%" in followed.text
+    assert "kept its first features" in drift.text
+
+
+def test_leaving_the_theory_says_when_and_where():
+    left = by_key(lfp_record(gap=lambda step: step / 3000, drift=lambda step: 0.5))["lfp/max_gap"]
+    assert "left the linear theory between steps 100 and 200" in left.text
+    assert "most of all at frequency 5" in left.text
+    assert left.values["lfp/left_by_step"] == 200
+
+
+def test_a_gap_without_drift_is_put_down_to_width():
+    assert by_key(lfp_record(gap=lambda step: 0.2))["lfp/max_gap"].advice.startswith("Widen")
+
+
+def test_agreement_at_step_zero_is_no_finding():
+    assert findings([lfp_record([0])]) == []
+
+
+def test_a_change_of_regime_is_dated():
+    found = by_key(lyapunov_record(top=lambda step: -0.3 if step < 150 else 0.1))
+    assert (found["lyapunov/initial_regime"].value, found["lyapunov/final_regime"].value) == ("ordered", "chaotic")
+    assert f"shrinks by a factor of about {math.exp(0.3 * 20):.0f}" in found["lyapunov/initial_regime"].text
+    assert "between steps 100 and 200" in found["lyapunov/final_regime"].text
+    assert found["lyapunov/most_expanding_layer"].value == "block.19"
+
+
+def test_growth_beyond_the_range_of_a_float_is_still_worded():
+    (finding, *_) = findings([lyapunov_record([0], top=lambda step: 0.5, depth=10_000)])
+    assert f"1e{5000 / math.log(10):.0f}" in finding.text
+
+
+def test_a_dead_network_has_no_exponent_in_the_summary():
+    values = summary([lyapunov_record(top=lambda step: -math.inf)])
+    assert values == {"lyapunov/initial_regime": "dead", "lyapunov/final_regime": "dead"}
+
+
+def test_a_plugins_scalars_become_findings():
+    assert summary([plugin_record()]) == {"mine/final_norm": 1 + STEPS[-1]}
+
+
+def test_failures_are_counted_and_quoted():
+    record = Record("mine", failures=[{"step": step, "epoch": 0, "error": "out of memory"} for step in (7, 9)])
+    (finding,) = findings([record])
+    assert (finding.key, finding.value) == ("mine/failed_readings", 2)
+    assert "step 7" in finding.text
+    assert "out of memory" in finding.text
+
+
+def test_the_summary_is_flat_strict_json_under_each_records_name():
+    values = summary([*all_records(), spectrum_record(name="held_out")])
+    assert json.loads(json.dumps(values, allow_nan=False)) == values
+    assert {key.split("/")[0] for key in values} == {"spectrum", "lfp", "lyapunov", "mine", "held_out"}

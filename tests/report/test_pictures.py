@@ -1,0 +1,110 @@
+import io
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from lfp_lightning.record import Record
+from lfp_lightning.report import Run, figures, save_figures, style
+from tests.report.records import STEPS, all_records, lfp_record, lyapunov_record, plugin_record, spectrum_record
+
+
+def drawn(record, key):
+    figure = figures(record, keys=[key])[key]
+    figure.savefig(io.BytesIO(), dpi=30)
+    return figure
+
+
+def legend(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def test_every_figure_has_a_title_labelled_axes_and_a_name_that_no_scalar_has():
+    for record in all_records():
+        pictures = figures(record)
+        assert pictures
+        assert not set(pictures) & set(record.history[-1]) - {"fit"}
+        for figure in pictures.values():
+            axes = figure.axes[0]
+            assert all([axes.get_title("left"), axes.get_xlabel(), axes.get_ylabel()])
+
+
+def test_the_heatmap_holds_each_frequencys_error_at_each_step():
+    mesh = drawn(spectrum_record(), "error_heatmap").axes[0].collections[0]
+    expected = [[100 * math.exp(-step / time) for step in STEPS] for time in (12, 520)]
+    np.testing.assert_allclose(mesh.get_array(), expected, atol=1e-9)
+    edges = mesh.get_coordinates()[0, :, 0]
+    assert all(edges[:-1] < STEPS)
+    assert all(edges[1:] > STEPS)
+
+
+def test_the_spectra_show_target_network_prediction_and_noise_floor_in_their_colours():
+    record = lfp_record()
+    record.context["noise_floor"] = 0.02
+    figure = drawn(record, "spectra")
+    colours = dict(zip(legend(figure), (line.get_color() for line in figure.axes[0].lines), strict=True))
+    assert colours == {
+        "Target": style.TARGET,
+        "Network": style.NETWORK,
+        "LFP prediction": style.PREDICTION,
+        "Noise floor": style.REFERENCE,
+    }
+
+
+def test_step_zero_has_a_place_on_the_logarithmic_axis():
+    axes = drawn(spectrum_record(), "peak_errors").axes[0]
+    zero, one, ten, hundred = axes.transData.transform([(step, 50) for step in (0, 1, 10, 100)])[:, 0]
+    assert axes.bbox.x0 < zero < one
+    assert hundred - ten == pytest.approx(ten - one)
+
+
+def test_an_exponent_of_minus_infinity_is_a_break_in_the_curve():
+    record = lyapunov_record([0, 1, 2], top=lambda step: -math.inf if step == 1 else -0.5)
+    top = drawn(record, "exponents_over_training").axes[0].lines[0]
+    np.testing.assert_equal(top.get_ydata(), [-0.5, np.nan, -0.5])
+    np.testing.assert_equal(drawn(record, "dead_inputs").axes[0].lines[0].get_ydata(), [0, 100, 0])
+
+
+def test_a_plugin_gets_a_figure_for_each_scalar_and_array_and_keeps_its_own():
+    record, own = plugin_record(), io.BytesIO()
+    style.new_figure(2, 1).savefig(own, dpi=100)
+    record.figure_png = own.getvalue()
+    pictures = figures(record)
+    assert set(pictures) == {
+        "norm_over_training",
+        "profile_by_index",
+        "profile_over_training",
+        "matrix_by_index",
+        "figure",
+    }
+    assert pictures["figure"].axes[0].images[0].get_array().shape[:2] == (100, 200)
+
+
+def test_an_array_that_changes_shape_is_drawn_in_its_last_shape():
+    record = Record(
+        "mine", history=[{"step": step, "epoch": 0, "v": torch.ones(size)} for step, size in enumerate((2, 3, 3))]
+    )
+    assert drawn(record, "v_over_training").axes[0].collections[0].get_array().shape == (3, 2)
+
+
+def test_names_are_not_parsed_as_formulae_or_hidden():
+    name = r"_cost $\nonsense{$"
+    figure = drawn(Record("mine", history=[{"step": 0, "epoch": 0, name: 1.0}]), f"{name}_over_training")
+    assert legend(figure) == [name.replace("$", r"\$")]
+
+
+def test_pdf_files_stay_in_their_folder_whatever_the_names(tmp_path):
+    runs = [Run(name, [Record("../up", history=[{"step": 0, "epoch": 0, "a/b": 1.0}])]) for name in ("x?", "x*")]
+    paths = save_figures(runs, tmp_path / "figures")
+    assert len(paths) == 3  # one for each run, and their overlay
+    assert set(paths) == set((tmp_path / "figures").iterdir())
+    assert all(path.read_bytes().startswith(b"%PDF") and b"/Type3" not in path.read_bytes() for path in paths)
+
+
+def test_importing_the_report_loads_no_plotting_or_training_library():
+    heavy = {"matplotlib", "plotly", "pandas", "wandb", "pytorch_lightning"}
+    code = f"import sys, lfp_lightning.report; print({heavy} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
