@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +20,7 @@ class Axis:
         label: What is shown, with its unit.
         log: Whether the scale is logarithmic.
         limits: A fixed range, or None to fit the data.
+        from_zero: Whether a fitted range includes zero.
         lowest: Where a logarithmic axis ends at the latest, so that rounding errors do not fill it.
         names: Labels for the positions 0, 1, 2, ..., where the axis lists things.
         whole: Whether only whole numbers make sense as ticks.
@@ -27,6 +29,7 @@ class Axis:
     label: str
     log: bool = False
     limits: tuple[float, float] | None = None
+    from_zero: bool = False
     lowest: float = 0.0
     names: Sequence[str] | None = None
     whole: bool = False
@@ -46,7 +49,7 @@ class StepAxis:
     Attributes:
         first: The first step after 0 that has a reading.
         last: The last step that has a reading.
-        steps_per_epoch: Named in the label, where it is constant.
+        steps_per_epoch: Where it is given, the ticks lie at the ends of epochs and name both.
     """
 
     first: int
@@ -64,9 +67,11 @@ class StepAxis:
 
     @property
     def label(self) -> str:
-        details = [f"{self.steps_per_epoch:,} per epoch"] if self.steps_per_epoch else []
-        details += ["log scale"] if self.logarithmic else []
-        return f"Optimizer step ({', '.join(details)})" if details else "Optimizer step"
+        return (
+            "Optimizer step"
+            + (" (and epoch)" if self.steps_per_epoch else "")
+            + (", log scale" if self.logarithmic else "")
+        )
 
     def position(self, steps: ArrayLike) -> np.ndarray:
         """Where steps lie along the axis."""
@@ -87,12 +92,16 @@ class StepAxis:
         """The positions of the borders of cells centred on ``steps``."""
         return cell_edges(self.position(steps))
 
-    def ticks(self) -> dict[float, str] | None:
-        """Tick labels by step, or None to leave them to the charting library."""
-        if not self.logarithmic:
-            return None
-        powers = range(math.ceil(math.log10(self.first)), math.floor(math.log10(self.last)) + 1)
-        return {step: f"{step:,}" for step in (0, *(10**power for power in powers))}
+    def ticks(self) -> dict[float, str]:
+        """Tick labels by step."""
+        unit = self.steps_per_epoch or 1
+        first, last = self.first / unit, self.last // unit
+        if self.logarithmic:
+            counts = [0, *(10**power for power in range(math.ceil(math.log10(first)), len(str(last))))]
+        else:
+            stride = next(digit * 10**power for power in count() for digit in (1, 2, 5) if digit * 10**power * 7 > last)
+            counts = list(range(0, last + 1, stride))
+        return {n * unit: f"{n * unit:,}" + (f"\n({n:,})" if self.steps_per_epoch else "") for n in counts}
 
     def spread(self, steps: ArrayLike, limit: int) -> np.ndarray:
         """The indices of at most ``limit`` of the sorted ``steps``, evenly spaced along the axis, with both ends."""

@@ -124,6 +124,7 @@ class Chart:
         if not values.size:
             return None
         if not axis.log:
+            values = np.append(values, 0) if axis.from_zero else values
             pad = 0.04 * (np.ptp(values) or abs(values[0]) or 1)
             return float(values.min() - pad), float(values.max() + pad)
         low, high = max(values.min(), min(axis.lowest, values.max() / 100)), values.max()

@@ -82,10 +82,14 @@ def _label(drawn: DrawnAxis, axis: Axis | StepAxis) -> None:
     drawn.set_major_formatter(ticker.StrMethodFormatter("{x:,.8g}"))
     ticks = log_ticks(*drawn.get_view_interval()) if isinstance(axis, Axis) and axis.log else axis.ticks()
     if ticks is not None:
-        slanted = drawn is drawn.axes.xaxis and sum(len(label) + 2 for label in ticks.values()) > _LEGEND_CHARACTERS
+        slanted = (
+            drawn is drawn.axes.xaxis
+            and isinstance(axis, Axis)
+            and sum(len(label) + 2 for label in ticks.values()) > _LEGEND_CHARACTERS
+        )
         slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
         drawn.set_ticks(list(ticks), [_literal(label) for label in ticks.values()], **slant)
-    elif isinstance(axis, StepAxis) or axis.whole:
+    elif isinstance(axis, Axis) and axis.whole:
         drawn.set_major_locator(ticker.MaxNLocator(nbins=7, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 

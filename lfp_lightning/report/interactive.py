@@ -71,7 +71,7 @@ def _frame_indices(chart: Chart, stops: Sequence[int]) -> list[int]:
 
 def _text(text: str) -> str:
     """Users' names are text: Plotly would otherwise render tags in them."""
-    return html.escape(text, quote=False)
+    return html.escape(text, quote=False).replace("\n", "<br>")
 
 
 def _packed(values: np.ndarray, dtype: str = "f4") -> Json:
@@ -193,13 +193,12 @@ def _axis(axis: Axis | StepAxis, limits: tuple[float, float] | None, grid: bool)
         "tickformat": ",~g",
     }
     ticks = axis.ticks()
-    if isinstance(axis, StepAxis):
-        result |= {"tickformat": ",d", "dtick": 1 if axis.last < _FEW else None}
-    elif axis.log and limits:
-        ticks = log_ticks(*limits)
-        result |= {"type": "log", "range": np.log10(limits).tolist()}
-    elif axis.whole and limits and limits[1] - limits[0] < _FEW:
-        result["dtick"] = 1
+    if isinstance(axis, Axis) and limits:
+        if axis.log:
+            ticks = log_ticks(*limits)
+            result |= {"type": "log", "range": np.log10(limits).tolist()}
+        elif axis.whole and limits[1] - limits[0] < _FEW:
+            result["dtick"] = 1
     if ticks is not None:
         values = axis.position(list(ticks)).tolist() if isinstance(axis, StepAxis) else list(ticks)
         result |= {"tickvals": values, "ticktext": [_text(label) for label in ticks.values()]}

@@ -1,5 +1,6 @@
 """Columns of numbers from a history in which any key may be missing from any reading."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,15 @@ def peak_labels(record: Record, count: int) -> list[str]:
     """The names of the target's peaks."""
     labels = record.context.get("labels") or ()
     return list(labels) if len(labels) == count else [f"no. {index + 1}" for index in range(count)]
+
+
+def peak_key(quantity: str, label: str) -> str:
+    """The key of a quantity at one peak, in characters that every logger accepts.
+
+    >>> peak_key("error", "degree 3"), peak_key("error", "(0.5, -2)")
+    ('error_degree_3', 'error_0.5_-2')
+    """
+    return "_".join([quantity, *re.findall(r"[\w.-]+", label)])
 
 
 def in_words(label: str) -> str:

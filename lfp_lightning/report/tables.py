@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lfp_lightning.record import Reading, Record
-from lfp_lightning.report.readings import as_array, peak_labels, shape_of
+from lfp_lightning.report.readings import as_array, peak_key, peak_labels, shape_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -21,7 +21,7 @@ def table(record: Record) -> "DataFrame":
     """One row per reading. A vector of up to 32 entries gets a column for each; larger arrays stay in the history.
 
     >>> table(Record("mine", history=[{"step": 0, "epoch": 0, "norm": 1.5, "sizes": [3.0, 4.0]}]))
-       step  epoch  norm  sizes/0  sizes/1
+       step  epoch  norm  sizes_0  sizes_1
     0     0      0   1.5      3.0      4.0
     """
     import pandas as pd
@@ -41,6 +41,12 @@ def _row(record: Record, reading: Reading) -> dict[str, Any]:
         elif shape == ():
             row[key] = value.item()
         elif shape is not None and len(shape) == 1 and shape[0] <= _SPREAD_UP_TO:
-            names = peak_labels(record, shape[0]) if key == _PER_PEAK.get(record.kind) else range(shape[0])
-            row |= {f"{key}/{name}": entry for name, entry in zip(names, as_array(value).tolist(), strict=True)}
+            row |= zip(_columns(record, key, shape[0]), as_array(value).tolist(), strict=True)
     return row
+
+
+def _columns(record: Record, key: str, count: int) -> list[str]:
+    if key == _PER_PEAK.get(record.kind):
+        return [peak_key(key, label) for label in peak_labels(record, count)]
+    first = 1 if record.kind == "lyapunov" else 0  # Exponents and layers are counted from one.
+    return [f"{key}_{first + index}" for index in range(count)]

@@ -28,7 +28,7 @@ def test_the_interval_holds_the_true_time_and_the_order_is_never_overstated(seed
     times = (10 ** (3 * torch.rand(2, generator=generator))).tolist()
     steps = sorted({0, 5000, *(10 ** (3.6 * torch.rand(8, generator=generator))).long().tolist()})
     values = summary([spectrum_record(steps, times)])
-    intervals = [(values[f"spectrum/learned_after_step/{k}"], values[f"spectrum/learned_by_step/{k}"]) for k in (1, 5)]
+    intervals = [(values[f"spectrum/learned_after_step_{k}"], values[f"spectrum/learned_by_step_{k}"]) for k in (1, 5)]
     for (after, by), time in zip(intervals, times, strict=True):
         assert after < math.log(10) * time <= by
     expected = None if intervals[0] == intervals[1] else float(times[0] < times[1])
@@ -53,6 +53,13 @@ def test_a_frequency_still_being_learned_gets_its_error_and_the_advice_to_go_on(
 
 def test_a_stalled_frequency_is_not_called_falling():
     assert "Fourier features" in by_key(spectrum_record(times=(12, 1e9)))["spectrum/not_learned"].advice
+
+
+def test_jitter_is_not_called_falling():
+    record = spectrum_record(range(0, 2001, 100), times=(12, 1e9))
+    for index, reading in enumerate(reversed(record.history)):
+        reading["error"][1] = 0.8 + 0.05 * (index % 3)
+    assert "hardly fell" in by_key(record)["spectrum/not_learned"].advice
 
 
 def test_a_frequency_learned_and_lost_does_not_count():

@@ -10,8 +10,8 @@ from tests.report.records import STEPS, spectrum_record
 
 def test_each_frequency_has_a_column():
     rows = table(spectrum_record())
-    assert list(rows) == ["step", "epoch", "error/1", "error/5", "mean_error", "low_error", "high_error"]
-    np.testing.assert_allclose(rows["error/5"], [math.exp(-step / 520) for step in STEPS])
+    assert list(rows) == ["step", "epoch", "error_1", "error_5", "mean_error", "low_error", "high_error"]
+    np.testing.assert_allclose(rows["error_5"], [math.exp(-step / 520) for step in STEPS])
 
 
 def test_a_missing_key_is_an_empty_cell_and_a_long_array_is_left_out():

@@ -13,6 +13,7 @@ from lfp_lightning.report.readings import as_array, column, having, in_words, pe
 
 _HEATMAP_COLUMNS = 120
 _HEATMAP_ROWS = 96
+_FEWEST_BANDS = 12
 _WIDE_RANGE = 30  # the ratio of amplitudes beyond which a linear axis hides the small ones
 _NETWORK: tuple[str, str, Stroke] = ("Network", style.NETWORK, "wide")
 
@@ -23,7 +24,11 @@ def percent_axis(quantity: str) -> Axis:
 
 
 def step_axis(record: Record) -> StepAxis:
-    return StepAxis.over(steps_of(record.history))
+    """With epochs too, where the readings come at the ends of epochs of one length."""
+    counted = [(reading["step"], reading["epoch"]) for reading in record.history if reading["step"]]
+    lengths = {step / epoch if epoch else 0 for step, epoch in counted}
+    length = lengths.pop() if len(lengths) == 1 < len(counted) else 0
+    return StepAxis.over(steps_of(record.history), int(length) if length > 1 and length % 1 == 0 else None)
 
 
 def curve(record: Record, key: str, label: str, color: str, scale: float = 1.0) -> Series:
@@ -87,9 +92,12 @@ def spectra_chart(record: Record, title: str, caption: str, prediction: str | No
             series.append(Series("Noise floor", grid, floor, style.REFERENCE, "dashed"))
         else:
             levels.append(Level("Noise floor", float(floor), style.REFERENCE))
-    amplitude = _amplitude_axis(as_array(readings[-1]["grid_output"] if target is None else target), floor)
-    steps = steps_of(readings).tolist()
-    yield Chart("spectra", title, caption, frequency_axis(record), amplitude, series, levels, frame_steps=steps)
+    output = as_array(readings[-1]["grid_output"])
+    reference = output if target is None else as_array(target)
+    y = _amplitude_axis(reference, floor)
+    whole = y.log or record.context.get("basis") == "walsh"
+    x = frequency_axis(record, limits=None if whole else _signal_range(record, np.fmax(output, reference), floor))
+    yield Chart("spectra", title, caption, x, y, series, levels, frame_steps=steps_of(readings).tolist())
 
 
 def fit_chart(record: Record, key: str, title: str, caption: str, prediction: str | None = None) -> Iterator[Chart]:
@@ -136,10 +144,19 @@ def _against_target(
     return series
 
 
+def _signal_range(record: Record, amplitudes: np.ndarray, floor: np.ndarray | None) -> tuple[float, float] | None:
+    """Up to well past the last wave of any size or followed by name, since beyond it lies only noise."""
+    grid = as_array(record.context["grid"])
+    strong = grid[amplitudes > np.maximum(0 if floor is None else 3.5 * floor, amplitudes.max() / _WIDE_RANGE)]
+    followed = stack(having(record, "frequencies")[-1:], "frequencies")
+    end = max(2.5 * strong.max(initial=0), 1.2 * np.abs(followed).max(initial=0), grid[:_FEWEST_BANDS].max())
+    return (0, float(end)) if strong.size and end < grid.max() else None
+
+
 def _amplitude_axis(amplitudes: np.ndarray, floor: np.ndarray | None) -> Axis:
     """Linear for a few peaks of like height, logarithmic for a spectrum that decays over decades."""
     top = amplitudes[np.isfinite(amplitudes)].max(initial=0)
     real = amplitudes[(amplitudes > np.maximum(0 if floor is None else floor, 1e-4 * top)) & (amplitudes <= top)]
     if not real.size or top < _WIDE_RANGE * real.min():
-        return Axis("Amplitude (output units)")
+        return Axis("Amplitude (output units)", from_zero=True)
     return Axis("Amplitude (output units, log scale)", log=True, limits=(real.min() / 10, 3 * top))

@@ -41,7 +41,7 @@ def charts(record: Record) -> Iterator[Chart]:
         "The smooth part is the function averaged over neighbouring inputs, and the fine detail is the rest. "
         "Most networks fit the smooth part first.",
         parts.step_axis(record),
-        Axis("Relative error (%)"),
+        Axis("Relative error (%)", from_zero=True),
         [
             parts.curve(record, "low_error", "Smooth part (low frequencies)", style.SERIES[0], scale=100),
             parts.curve(record, "high_error", "Fine detail (high frequencies)", style.SERIES[1], scale=100),

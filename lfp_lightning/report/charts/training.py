@@ -21,7 +21,7 @@ def charts(run: Run) -> Iterator[Chart]:
         if not series:
             continue
         if key == "accuracy":
-            y = Axis("Accuracy (%)")
+            y = Axis("Accuracy (%)", limits=(-3, 103))
         elif wants_log_scale(np.concatenate([values[values != 0] for _, _, values in curves])):
             y = Axis("Loss (log scale)", log=True)
         else:

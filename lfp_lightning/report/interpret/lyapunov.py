@@ -10,6 +10,7 @@ from lfp_lightning.report.interpret.finding import Finding
 from lfp_lightning.report.interpret.wording import number, percent, plural, when
 from lfp_lightning.report.readings import as_array, having
 
+_RESCALE = "lfp_lightning.measure.rescale_to_exponent scales them to an exponent that you choose."
 _EXTREME_GROWTH = math.log(100)  # over the whole depth; less than this is no reason to change an initialisation
 
 
@@ -61,9 +62,9 @@ def _remedy(initial: Reading) -> str | None:
         return "Use wider layers, a small positive bias, or an activation that never goes flat, such as leaky ReLU."
     growth = _top(initial) * initial["depth"]
     if initial["regime"] == "chaotic" and growth > _EXTREME_GROWTH / 2:
-        return "Try smaller initial weights. In deep networks a chaotic start tends to go with worse test accuracy."
+        return f"Try smaller initial weights: a chaotic start tends to go with worse test accuracy. {_RESCALE}"
     if initial["regime"] == "ordered" and growth < -_EXTREME_GROWTH:
-        return "If training is slow to start, try larger initial weights: this network all but forgets its input."
+        return f"If training is slow, try larger initial weights: the network all but forgets its input. {_RESCALE}"
     return None
 
 

@@ -10,8 +10,17 @@ import torch
 from lfp_lightning.measure.learning_times import learning_times
 from lfp_lightning.record import Record
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import listed, number, on_probe, percent, when
-from lfp_lightning.report.readings import as_array, column, having, in_words, learned_threshold, peak_labels, stack
+from lfp_lightning.report.interpret.wording import listed, on_probe, percent, when
+from lfp_lightning.report.readings import (
+    as_array,
+    column,
+    having,
+    in_words,
+    learned_threshold,
+    peak_key,
+    peak_labels,
+    stack,
+)
 
 _CLEAR_DIFFERENCE = 0.02  # in relative error; a smaller change or lead is not called one
 
@@ -31,10 +40,6 @@ class _Peak:
     def name(self) -> str:
         return in_words(self.label)
 
-    @property
-    def key(self) -> str:
-        return self.label.replace(" ", "")
-
 
 def findings(record: Record) -> Iterator[Finding]:
     steps, errors = column(record, "error")
@@ -45,21 +50,32 @@ def findings(record: Record) -> Iterator[Finding]:
         yield from _not_learned(record, peaks, int(steps[valid][-1]))
         yield from _order(peaks)
     yield from _smooth_and_fine(record)
-    yield from _strongest_wave(record)
+    yield from _strongest_degree(record)
 
 
 def _peaks(record: Record, steps: np.ndarray, errors: np.ndarray) -> list[_Peak]:
     count = errors.shape[1]
     times = learning_times(steps.tolist(), torch.from_numpy(errors), learned_threshold(record))
     vectors = stack(having(record, "frequencies")[-1:], "frequencies").reshape(count, -1)
-    halfway = errors[max(np.searchsorted(steps, steps[-1] / 2, side="right") - 1, 0)]
+    second_half = errors[max(int(np.searchsorted(steps, steps[-1] / 2, side="right")) - 1, 0) :]
     return [
-        _Peak(label, float(np.linalg.norm(vector)), before, at, float(error), earlier - error > _CLEAR_DIFFERENCE)
-        for label, vector, (before, at), error, earlier in zip(
-            peak_labels(record, count), vectors, times, errors[-1], halfway, strict=True
+        _Peak(label, float(np.linalg.norm(vector)), before, at, float(course[-1]), _falls(course))
+        for label, vector, (before, at), course in zip(
+            peak_labels(record, count), vectors, times, second_half.T, strict=True
         )
-        if np.isfinite(error)
+        if np.isfinite(course[-1])
     ]
+
+
+def _falls(errors: np.ndarray) -> bool:
+    """Whether the later errors lie below the earlier ones by more than the curve's own jitter."""
+    errors = errors[np.isfinite(errors)]
+    if len(errors) < 2:
+        return False
+    earlier, later = np.array_split(errors, 2)
+    rises = np.diff(errors)[np.diff(errors) > 0]
+    jitter = np.median(rises) if rises.size else 0
+    return bool(np.median(earlier) - np.median(later) > max(2 * jitter, _CLEAR_DIFFERENCE / 2))
 
 
 def _learned(record: Record, peaks: list[_Peak]) -> Iterator[Finding]:
@@ -67,8 +83,10 @@ def _learned(record: Record, peaks: list[_Peak]) -> Iterator[Finding]:
     learned = [(peak, peak.at) for peak in peaks if peak.at is not None and peak.error <= threshold]
     if not learned:
         return
-    details: dict[str, float] = {f"learned_by_step/{peak.key}": at for peak, at in learned}
-    details |= {f"learned_after_step/{peak.key}": peak.before for peak, _ in learned if peak.before is not None}
+    details: dict[str, float] = {peak_key("learned_by_step", peak.label): at for peak, at in learned}
+    details |= {
+        peak_key("learned_after_step", peak.label): peak.before for peak, _ in learned if peak.before is not None
+    }
     if len(learned) == len(peaks):
         details |= {"all_learned_by_step": max(at for _, at in learned), "not_learned": 0}
     yield Finding(
@@ -99,15 +117,17 @@ def _not_learned(record: Record, peaks: list[_Peak], step: int) -> Iterator[Find
 
 
 def _remedy(record: Record, missed: list[_Peak], peaks: list[_Peak]) -> str:
+    held_out = record.context.get("probe_source") in ("val", "train+val")
     if lost := [peak for peak in missed if peak.at is not None]:
-        return f"Try a lower learning rate: {lost[0].name} was learned and then lost, as happens when steps overshoot."
+        remedy = "Stop earlier or lower the learning rate" if held_out else "Lower the learning rate"
+        return f"{remedy}: {lost[0].name} was learned and then lost."
     if falling := [peak for peak in missed if peak.falling]:
         return f"Train for longer: the error at {falling[0].name} was still falling in the second half of the run."
-    stalled = f"The error at {missed[0].name} did not fall in the second half of the run."
-    if record.context.get("probe_source") != "train" and record.context.get("basis") == "walsh":
-        return f"{stalled} If the training data is fitted, the network needs more examples rather than more steps."
-    if len(missed) == len(peaks):
-        return f"{stalled} No frequency was learned, so check the learning rate and the initialisation first."
+    stalled = f"The error at {missed[0].name} hardly fell in the second half of the run."
+    if held_out:
+        return f"{stalled} If the training data is already fitted, the network needs more examples, not more steps."
+    if all(peak.error > 1 - _CLEAR_DIFFERENCE for peak in peaks):
+        return "The network has matched nothing of the target's waves. Check the learning rate and initial weights."
     return (
         f"{stalled} High frequencies can take far longer than low ones: train for much longer, or speed them up with "
         "Fourier features or larger first-layer weights."
@@ -155,22 +175,17 @@ def _smooth_and_fine(record: Record) -> Iterator[Finding]:
         )
 
 
-def _strongest_wave(record: Record) -> Iterator[Finding]:
-    """What the network made instead, where it has no target or has not matched a Boolean one."""
+def _strongest_degree(record: Record) -> Iterator[Finding]:
+    """What the network made instead, where it has not matched a Boolean target."""
     readings, context = having(record, "grid_output")[-1:], record.context
-    walsh, target = context.get("basis") == "walsh", context.get("grid_target")
-    if not readings or context.get("grid") is None or not (walsh or target is None):
+    if not readings or context.get("basis") != "walsh":
         return
-    grid = as_array(context["grid"])
-    output = np.where(grid > 0, stack(readings, "grid_output")[0], 0)
-    if not (np.isfinite(output).all() and output.max() > 0):
-        return
-    strongest = float(grid[output.argmax()])
-    unit = "degree" if walsh else "frequency"
-    text = f"At step {readings[0]['step']:,} the output is strongest at {unit} {number(strongest)}"
-    if target is not None:
-        wanted = float(grid[np.where(grid > 0, as_array(target), 0).argmax()])
-        if wanted == strongest:
-            return
-        text += f", and the target at degree {number(wanted)}. A degree counts the inputs that act together"
-    yield Finding("strongest_frequency", f"{text}.", strongest)
+    degrees, output = as_array(context["grid"]), as_array(readings[0]["grid_output"])
+    made, wanted = (int(degrees[values.argmax()]) for values in (output, as_array(context["grid_target"])))
+    if output.max() > 0 and made != wanted:
+        yield Finding(
+            "strongest_degree",
+            f"The network's output is strongest at degree {made} and the target at degree {wanted}, where a degree is "
+            "the number of inputs that act together.",
+            made,
+        )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lfp_lightning.record import Record
 
 _LISTED_UP_TO = 5
+_SOURCES = {"train": " on the training data", "val": " on held-out data", "train+val": " over all possible inputs"}
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -46,6 +47,4 @@ def plural(count: int, noun: str) -> str:
 
 def on_probe(record: Record) -> str:
     """Which data the readings were taken on, as the end of a clause."""
-    return {"train": " on the training data", "val": " on held-out data"}.get(
-        record.context.get("probe_source", ""), ""
-    )
+    return _SOURCES.get(record.context.get("probe_source", ""), "")
