@@ -9,7 +9,7 @@ from lfp_lightning.record import Reading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Frames, Heatmap, Level, Series, Stroke
-from lfp_lightning.report.readings import as_array, column, having, in_words, peak_labels, steps_of
+from lfp_lightning.report.readings import as_array, column, having, in_words, peak_labels, stack, steps_of
 
 _HEATMAP_COLUMNS = 120
 _HEATMAP_ROWS = 96
