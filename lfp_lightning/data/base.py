@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from lfp_lightning.data.loader import Batch, BatchShards, Points, batch_loader
+from lfp_lightning.data.loader import Batch, BatchLoader, BatchShards, Points
 
 Split = Literal["train", "val", "test"]
 Frequencies = Sequence[float] | Sequence[Sequence[float]]
@@ -46,7 +46,7 @@ class SupervisedData(LightningDataModule, ABC):
         super().__init__()
         require_positive(batch_size=batch_size, repeats=repeats)
         self.batch_size = batch_size
-        self.repeats = repeats or (_FULL_BATCH_REPEATS if batch_size is None else 1)
+        self.repeats = repeats
         self.seed = seed
         self._splits: dict[str, Batch] | None = None
 
@@ -57,7 +57,7 @@ class SupervisedData(LightningDataModule, ABC):
 
     @abstractmethod
     def load(self) -> dict[str, Batch]:
-        """``(x, y)`` under ``"train"`` and ``"test"``, and under ``"val"`` unless the test points serve for that too."""
+        """``(x, y)`` under ``"train"`` and ``"test"``, and under ``"val"`` if that differs from the test points."""
 
     def points(self, split: Split = "train") -> Batch:
         """All of a split's inputs and targets, ``(x, y)``, loaded on first use."""
@@ -78,7 +78,8 @@ class SupervisedData(LightningDataModule, ABC):
                 f"A batch of {batch_size} points cannot be shared by {self.trainer.world_size} ranks. "
                 "Use fewer devices, or more points in a batch."
             )
-        return self._loader("train", batch_size, self.repeats, self.seed)
+        repeats = self.repeats or (_FULL_BATCH_REPEATS if self.batch_size is None else 1)
+        return self._loader("train", batch_size, repeats, self.seed)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._evaluation_loader("val")
@@ -95,7 +96,7 @@ class SupervisedData(LightningDataModule, ABC):
         rank, world_size = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
         points = Points(*self.points(split))
         shards = BatchShards(points, batch_size, repeats=repeats, seed=seed, rank=rank, world_size=world_size)
-        return batch_loader(points, shards)
+        return BatchLoader(points, shards)
 
     def __getstate__(self) -> dict[str, Any]:
         # `ddp_spawn` would pass the tensors through shared memory, of which a container has little.

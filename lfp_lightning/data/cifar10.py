@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from tqdm import tqdm
 
 from lfp_lightning.data.base import SupervisedData, require_positive
 from lfp_lightning.data.loader import Batch
@@ -79,7 +80,8 @@ class CIFAR10Data(SupervisedData):
         if self._has_class_folders():
             files, labels = self._list_images(split)
             rows = choose(len(files))
-            pixels = np.stack([_decode(files[row]) for row in rows.tolist()])
+            progress = tqdm(rows.tolist(), f"Decoding {split} images", leave=False, delay=1, disable=None)
+            pixels = np.stack([_decode(files[row]) for row in progress])
         else:
             copy = self._torchvision_copy(train=split == "train")
             rows = choose(len(copy))

@@ -1,7 +1,8 @@
 """Batches cut from tensors in memory, the same on any number of ranks."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,11 +42,19 @@ class BatchShards(DistributedSampler):
         if len(edges) > 2 and edges[-1] - edges[-2] < world_size:
             del edges[-2]  # Too few rows are left to give one to each rank, so they join the batch before.
         self.shards = [slice(start + rank, stop, world_size) for start, stop in pairwise(edges)]
+        self.served = 0
+        self.resume_at: dict[int, int] = {}
 
     def __len__(self) -> int:
         return self.repeats * len(self.shards)
 
     def __iter__(self) -> Iterator[Tensor | slice]:
+        self.served = self.resume_at.pop(self.epoch, 0) % len(self)
+        for rows in islice(self._epoch_rows(), self.served, None):
+            self.served += 1
+            yield rows
+
+    def _epoch_rows(self) -> Iterator[Tensor | slice]:
         generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)))
         for _ in range(self.repeats):
             if self.shuffle and len(self.shards) > 1:
@@ -60,6 +69,17 @@ def _contiguous(batch: Batch) -> Batch:
     return x.contiguous(), y.contiguous()
 
 
-def batch_loader(points: Points, shards: BatchShards) -> DataLoader:
-    """A loader of ``shards`` that leaves the global random state alone, which keeps a resumed run on its path."""
-    return DataLoader(points, batch_size=None, sampler=shards, collate_fn=_contiguous, generator=torch.Generator())
+class BatchLoader(DataLoader):
+    """A loader that leaves the global random state alone and can resume in the middle of an epoch."""
+
+    sampler: BatchShards
+
+    def __init__(self, dataset: Points, sampler: BatchShards, **kwargs: Any) -> None:
+        options = {"batch_size": None, "collate_fn": _contiguous, "generator": torch.Generator(), **kwargs}
+        super().__init__(dataset, sampler=sampler, **options)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.sampler.epoch, "served": self.sampler.served}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.sampler.resume_at = {state["epoch"]: state["served"]}
