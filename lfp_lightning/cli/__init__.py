@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``lfp`` with these arguments, by default the process's own, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Findings hold ξ and ×, which not every console can encode.
     parser = _parser()
     if not arguments:
         parser.print_help()

@@ -1,0 +1,7 @@
+"""A training run with its directory, loggers, progress bar and findings, for ``lfp`` and for plain scripts alike."""
+
+from lfp_lightning.runs.closing import RunResult
+from lfp_lightning.runs.directory import new_run_dir
+from lfp_lightning.runs.training import train
+
+__all__ = ["RunResult", "new_run_dir", "train"]

@@ -1,0 +1,30 @@
+"""``config.yaml``: the settings of a run."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lfp_lightning.runs.directory import CONFIG
+
+CONFIG_FORMAT = 1
+
+
+def write_config(directory: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Store the settings as plain data, with any other object as its text, and return them in that form."""
+    plain = json.loads(json.dumps({"format_version": CONFIG_FORMAT, **config}, default=str))
+    (directory / CONFIG).write_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    return plain
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in a run's ``config.yaml`` or in a preset."""
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} holds no settings.")
+    return config

@@ -1,0 +1,81 @@
+"""The logger behind ``metrics.csv``."""
+
+import csv
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities import rank_zero_only
+
+from lfp_lightning.runs.directory import METRICS
+
+
+class MetricsFile(Logger):
+    """Adds each logged row to the run's ``metrics.csv``.
+
+    Lightning's ``CSVLogger`` deletes the file whenever a new process opens it, which under ``ddp_spawn`` and after a
+    resume would lose the run so far.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__()
+        self._path = directory / METRICS
+        self._rows: list[dict[str, Any]] = []
+
+    # With no name or version, Lightning puts a user's own ModelCheckpoint files into the run's checkpoints/.
+    name = ""
+    version = ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in ``config.yaml``."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._rows.append({**{key: float(value) for key, value in metrics.items()}, "step": step})
+
+    @rank_zero_only
+    def save(self) -> None:
+        rows, self._rows = self._rows, []
+        if not rows:
+            return
+        columns = self._columns()
+        if all(key in columns for row in rows for key in row):
+            with self._path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, columns).writerows(rows)
+        else:
+            self._write([*(_read(self._path) if columns else ()), *rows])
+
+    def continue_from(self, earlier_run: Path, step: int) -> None:
+        """Start with an earlier run's rows from before update ``step``, less its test results."""
+        if not (earlier_run / METRICS).is_file():
+            return
+        rows = [{key: value for key, value in row.items() if value} for row in _read(earlier_run / METRICS)]
+        self._write([row for row in rows if _precedes(row, step)])
+
+    def _columns(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        with self._path.open(newline="", encoding="utf-8") as file:
+            return next(csv.reader(file))
+
+    def _write(self, rows: list[dict[str, Any]]) -> None:
+        partial = self._path.with_suffix(".partial")
+        with partial.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, ["step", *sorted({key for row in rows for key in row} - {"step"})])
+            writer.writeheader()
+            writer.writerows(rows)
+        partial.replace(self._path)
+
+
+def _precedes(row: Mapping[str, str], step: int) -> bool:
+    return int(row.get("step", 0)) <= step and not any(key.startswith("test/") for key in row)
+
+
+def _read(path: Path) -> Iterable[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

@@ -1,0 +1,69 @@
+"""Logging to wandb: online for a user who is logged in, and otherwise offline with no question and no connection."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pytorch_lightning.loggers import WandbLogger
+
+WandbMode = Literal["auto", "online", "offline", "disabled"]
+
+_MODES = get_args(WandbMode)
+
+
+def choose_mode(requested: WandbMode) -> WandbMode:
+    """Settle ``"auto"`` as far as ``WANDB_MODE`` does. What remains ``"auto"`` depends on the login."""
+    if requested not in _MODES:
+        raise ValueError(f"wandb must be one of {', '.join(_MODES)}, not {requested!r}.")
+    from_environment: Any = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
+    return from_environment if requested == "auto" and from_environment in _MODES else requested
+
+
+def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> WandbLogger:
+    """Start a wandb run that keeps its files in the run directory."""
+    # wandb reads this once, on import and in its service process, and reports errors even when offline.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    if mode != "offline" and wandb.login(prompt=False, verify=False):
+        try:
+            return _start(directory, config, wandb.Settings(mode="online", console="off", silent=True))
+        except wandb.Error as error:
+            if mode == "online":
+                raise OSError(f"wandb could not start an online run ({error}). Pass --wandb offline.") from error
+            print(f"wandb could not start an online run ({error}), so it logs offline.", file=sys.stderr)
+    elif mode == "online":
+        raise ValueError("wandb cannot log online: run `wandb login` and unset WANDB_MODE, or pass --wandb offline.")
+    # The system monitor and the machine's metadata would ask a cloud's metadata server.
+    quiet = {"console": "off", "silent": True, "x_disable_stats": True, "x_disable_meta": True}
+    return _start(directory, config, wandb.Settings(mode="offline", **quiet))
+
+
+def _start(directory: Path, config: dict[str, Any], settings: Any) -> WandbLogger:
+    import wandb
+
+    project = os.environ.get("WANDB_PROJECT") or wandb.setup().settings.project or "lfp-lightning"
+    logger = WandbLogger(
+        name=os.environ.get("WANDB_NAME", directory.name),
+        save_dir=directory,
+        project=project,
+        config=config,
+        resume=None,
+        settings=settings,
+    )
+    _ = logger.experiment
+    return logger
+
+
+def finish_wandb(logger: WandbLogger, summary: dict[str, Any], *, failed: bool) -> str:
+    """Close the run, and say where to see it."""
+    run = logger.experiment
+    if run.offline:
+        where = f"offline; to upload it: wandb login && wandb sync {shlex.quote(os.path.relpath(Path(run.dir).parent))}"
+    else:
+        where = str(run.url)
+    run.summary.update(summary)
+    run.finish(exit_code=int(failed))
+    return where
