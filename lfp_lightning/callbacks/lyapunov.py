@@ -1,0 +1,125 @@
+"""Is the network ordered or chaotic?"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.measure.chain import Layer, OffersLayers
+from lfp_lightning.measure.layers import FoundLayers
+from lfp_lightning.measure.listed_layers import InnerLayers
+from lfp_lightning.measure.lyapunov import (
+    LyapunovSpectrum,
+    Method,
+    chain_for,
+    check_options,
+    choose_method,
+    lyapunov_exponents,
+    measuring,
+    settle,
+)
+from lfp_lightning.record import Reading
+
+_LOGGED_EXPONENTS = 8
+
+
+class LyapunovExponents(Diagnostic):
+    """λᵢ = (1/L) log σᵢ(J_L ⋯ J₁) over training: how the L layers shrink or stretch a small change of the input.
+
+    Each reading holds ``method``, ``depth``, ``exponents`` and ``standard_error`` of shape ``(k,)``, ``layer_growth``
+    of shape ``(depth,)``, ``regime``, ``dead_fraction`` and, if any input dies, the median ``death_layer``, counted
+    from 0. :class:`LyapunovSpectrum` defines them. The logged scalars are ``top``, ``top_standard_error``,
+    ``dead_fraction`` and ``exponent_2`` to ``exponent_8``; an exponent of −∞ stays in the history and is not logged.
+
+    Args:
+        layers: Consecutive modules of the model, or the dotted name of their container, measured from the state that
+            reaches the first; or an :class:`Unrolled` recurrent cell. By default those that the model offers, else
+            those found in its forward pass, else the whole model as one layer.
+        k: How many exponents, from the top; None for all.
+        method: ``"finite_depth"``, ``"qr"``, or ``"auto"``, which takes QR from 100 layers on.
+        **kwargs: The probe, schedule and so on, as in :class:`Diagnostic`. The probe needs no labels.
+
+    Example:
+        >>> import torch
+        >>> from lfp_lightning.models import DeepNarrowNet
+        >>> LyapunovExponents().read(DeepNarrowNet(3, gain=0.3), torch.ones(4, 3))["regime"]
+        'ordered'
+    """
+
+    kind = "lyapunov"
+    default_name = "lyapunov"
+    default_probe_size = 32
+
+    def __init__(
+        self,
+        layers: str | Iterable[Layer] | OffersLayers | None = None,
+        *,
+        k: int | None = 1,
+        method: Method = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_options(k, method)
+        named_or_offered = layers is None or isinstance(layers, str) or hasattr(layers, "layer_chain")
+        self.layers: Any = layers if named_or_offered else _as_list(layers)
+        self.k, self.method = k, method
+
+    def prepare(self, model: nn.Module, probe: Probe) -> None:
+        network = self._network(model)
+        with measuring(network, probe.x):
+            chain = chain_for(network, probe.x[:2])
+        for note in settle(chain, self.k, self.method)[2]:
+            self.note(note)
+        self.context["layer_names"] = list(chain.names)
+        if network is model and callable(theory := getattr(model, "lyapunov_theory", None)):
+            self.context.update(theory())
+
+    def measure(self, model: nn.Module, probe: Probe) -> Reading:
+        def measure_rows(rows: Tensor, offset: int) -> dict[str, Tensor]:
+            part = lyapunov_exponents(self._network(model), rows, k=self.k, method=self.method, offset=offset)
+            return {"exponents": part.per_input, "growth": part.per_input_growth, "converged": part.converged}
+
+        rows = self.map_rows(measure_rows, probe.x)
+        method = choose_method(self.method, depth=rows["growth"].shape[1])
+        spectrum = LyapunovSpectrum(method, rows["exponents"], rows["growth"], rows["converged"])
+        if not spectrum.converged.all():
+            self.note("The finite-depth iteration did not converge for some inputs, whose exponents are lower bounds.")
+        reading = {
+            "method": method,
+            "depth": spectrum.depth,
+            "exponents": spectrum.exponents,
+            "standard_error": spectrum.standard_error,
+            "layer_growth": spectrum.layer_growth,
+            "dead_fraction": spectrum.dead_fraction,
+            "regime": spectrum.regime,
+        }
+        if spectrum.dead.any():
+            reading["death_layer"] = int(spectrum.death_layer[spectrum.dead].median())
+        return reading
+
+    def scalars(self, reading: Reading) -> dict[str, float]:
+        top, *others = reading["exponents"][:_LOGGED_EXPONENTS].tolist()
+        scalars = {"top": top, "dead_fraction": reading["dead_fraction"]}
+        if reading["regime"] != "dead":
+            scalars["top_standard_error"] = reading["standard_error"][0].item()
+        return scalars | {f"exponent_{index}": value for index, value in enumerate(others, start=2)}
+
+    def _network(self, model: nn.Module) -> Any:
+        forward = partial(self.call, model)
+        if self.layers is None:
+            return model if hasattr(model, "layer_chain") else FoundLayers(forward, model)
+        if isinstance(self.layers, str):
+            try:
+                return InnerLayers(_as_list(model.get_submodule(self.layers)), forward, model)
+            except AttributeError as error:
+                raise ValueError(f"layers={self.layers!r} names no submodule of the model: {error}") from error
+        return InnerLayers(self.layers, forward, model) if isinstance(self.layers, list) else self.layers
+
+
+def _as_list(layers: Any) -> list[Layer]:
+    if not isinstance(layers, Iterable):
+        raise ValueError(f"layers must be a sequence of modules, not one {type(layers).__name__}. Put it in a list.")
+    return list(layers)

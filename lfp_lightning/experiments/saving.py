@@ -1,0 +1,47 @@
+"""An experiment's outcome on disk: its figures as PNG and PDF, and summary.json."""
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lfp_lightning import __version__
+from lfp_lightning.experiments.outcome import Outcome
+
+FORMAT_VERSION = 1
+_DOTS_PER_INCH = 130
+
+
+def save_outcome(outcome: Outcome, directory: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Write the summary, which begins with ``settings``, and the figures. Returns the summary."""
+    files = [f"{stem}.{suffix}" for stem in outcome.figures for suffix in ("png", "pdf")]
+    summary = settings | {
+        "passed": outcome.passed,
+        "checks": [asdict(check) for check in outcome.checks],
+        "values": outcome.values,
+        "notes": outcome.notes,
+        "figures": files,
+    }
+    save_summary(summary, directory)
+    for file in files:
+        outcome.figures[Path(file).stem].savefig(directory / file, dpi=_DOTS_PER_INCH)
+    return summary
+
+
+def save_summary(summary: dict[str, Any], directory: Path) -> None:
+    """Write strict JSON, in which a number that is not finite is null."""
+    directory.mkdir(parents=True, exist_ok=True)
+    content = _plain({"format_version": FORMAT_VERSION, "lfp_lightning": __version__} | summary)
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    (directory / "summary.json").write_text(text + "\n", encoding="utf-8")
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,107 @@
+"""A network as a dynamical system: a first state, and layers that each map one state to the next."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Layer = Callable[[Tensor], Any]
+
+_ELEMENTWISE = (
+    nn.ELU,
+    nn.GELU,
+    nn.Hardtanh,
+    nn.Identity,
+    nn.LeakyReLU,
+    nn.ReLU,
+    nn.Sigmoid,
+    nn.SiLU,
+    nn.Softplus,
+    nn.Tanh,
+)
+
+
+@dataclass
+class LayerChain:
+    """The states h₀ = ``start`` and hₗ = ``layers[l − 1]``(hₗ₋₁), each with one row per input.
+
+    Attributes:
+        start: The first state, of shape ``(n, ...)``.
+        layers: Modules or functions, each from one tensor to the next.
+        names: One label per layer; by default its index.
+        weights: The weight matrices and convolution kernels; by default those of the layers that are modules.
+        notes: What a reader should know about how the layers were chosen.
+        castable: False where the layers run code whose precision cannot be changed from outside.
+    """
+
+    start: Tensor
+    layers: Sequence[Layer]
+    names: Sequence[str] = ()
+    weights: Sequence[nn.Parameter] = ()
+    notes: list[str] = field(default_factory=list)
+    castable: bool = True
+
+    def __post_init__(self) -> None:
+        self.layers = list(self.layers)
+        if not self.layers:
+            raise ValueError("There are no layers to measure. Pass at least one.")
+        self.names = list(self.names) or [str(index) for index in range(len(self.layers))]
+        self.weights = list(self.weights) or weights_of(self.layers)
+
+
+class OffersLayers(Protocol):
+    """A model that says itself which of its layers make up the dynamical system."""
+
+    def layer_chain(self, x: Tensor) -> LayerChain:
+        """The chain that the inputs ``x`` pass through."""
+
+
+@dataclass
+class Dense:
+    """h ↦ σ(W h + b) with σ acting on each unit alone, whose Jacobian is known in closed form."""
+
+    weight: Tensor
+    bias: Tensor | None
+    activation: Callable[[Tensor], Tensor]
+
+    def __call__(self, state: Tensor) -> Tensor:
+        return self.activation(self.preactivation(state))
+
+    def preactivation(self, state: Tensor) -> Tensor:
+        return F.linear(state, self.weight.to(state.dtype), None if self.bias is None else self.bias.to(state.dtype))
+
+
+def as_dense(layer: Layer) -> Dense | None:
+    """The layer as a :class:`Dense`, if it is exactly that: no subclass, and no hook that might change it."""
+    if isinstance(layer, Dense):
+        return layer
+    parts: list[Any] = list(layer) if type(layer) is nn.Sequential else [layer]
+    if len(parts) not in (1, 2) or type(parts[0]) is not nn.Linear:
+        return None
+    activation = parts[1] if len(parts) == 2 else nn.Identity()
+    if type(activation) not in _ELEMENTWISE or any(p._forward_hooks or p._forward_pre_hooks for p in [layer, *parts]):
+        return None
+    return Dense(parts[0].weight, parts[0].bias, torch.tanh if type(activation) is nn.Tanh else activation)
+
+
+def weights_of(layers: Iterable[Any]) -> list[nn.Parameter]:
+    """Each matrix or kernel of the modules among ``layers``, once."""
+    modules = dict.fromkeys(layer for layer in layers if isinstance(layer, nn.Module))
+    return list(dict.fromkeys(weight for module in modules for weight in module.parameters() if weight.ndim > 1))
+
+
+def apply_layer(layer: Layer, state: Tensor) -> Tensor:
+    """The next state. The layer gets a copy, since it may work in place; of several outputs the first is the state."""
+    output = layer(state.clone())
+    output = output[0] if isinstance(output, tuple | list) else output
+    if not isinstance(output, Tensor):
+        raise ValueError(f"A layer must return a tensor, and one returned {type(output).__name__}.")
+    if output.shape[:1] != state.shape[:1]:
+        raise ValueError(
+            f"A layer must keep one row per input on its first axis, and one turned shape {tuple(state.shape)} into "
+            f"{tuple(output.shape)}."
+        )
+    return output
