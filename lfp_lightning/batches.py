@@ -101,23 +101,36 @@ def _draw(source: Any, size: int | None) -> Iterator[Any]:
             yield collate(fetch(chosen) if fetch else [dataset[index] for index in chosen])
 
 
-def sample_with_batch(
-    source: Any, size: int | None, unpack: Unpack | None = None, transfer: Unpack | None = None, seed: int = 0
-) -> tuple[Tensor, Tensor | None, Any]:
-    """As :func:`sample`, and also the first batch in its own structure.
+def sample_batch(source: Any, size: int, transfer: Unpack) -> Any:
+    """The points that :func:`sample` would give, as one batch in the loader's own structure.
 
-    ``transfer`` is applied to each batch before it is unpacked. ``seed`` governs random transforms, not the rows.
+    A source that serves ready-made batches gives one of those.
+    """
+    with borrowed_randomness(0, private=generators_in(source)):
+        return transfer(next(_draw(source, size)))
+
+
+def sample(
+    source: Any, size: int | None = None, unpack: Unpack | None = None, *, transfer: Unpack | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """``size`` points of a loader or dataset as ``(x, y)``, or all of them; ``y`` is None where there are no labels.
+
+    Rows are chosen by index from the whole dataset, whatever the loader's shuffling or sharding. A stream gives its
+    first points, read from a copy. A dataset with ``whole_batches = True`` is read through its ``tensors``.
+    ``transfer`` is applied to each batch before it is unpacked.
+
+    >>> sample(TensorDataset(torch.arange(100.0), torch.zeros(100)), 5)[0].shape
+    torch.Size([5])
     """
     if size is None and is_stream(source):
         raise ValueError("The data is a stream with no known end. Pass the points themselves, as (x, y).")
-    xs, ys, first = [], [], None
-    with borrowed_randomness(seed, private=generators_in(source)):
-        for drawn in _draw(source, size):
-            batch = drawn if transfer is None else transfer(drawn)
-            x, y = split_batch(batch, unpack)
-            if xs and x.shape == xs[0].shape and torch.equal(x, xs[0]):
+    xs: list[Tensor] = []
+    ys: list[Tensor] = []
+    with borrowed_randomness(0, private=generators_in(source)):
+        for batch in _draw(source, size):
+            x, y = split_batch(batch if transfer is None else transfer(batch), unpack)
+            if xs and torch.equal(x, xs[0]):
                 break  # the same full batch, served again
-            first = batch if first is None else first
             xs.append(x.detach())
             ys += [] if y is None else [y.detach()]
             if size is not None and sum(map(len, xs)) >= size:
@@ -127,17 +140,4 @@ def sample_with_batch(
     if len({x.shape[1:] for x in xs}) > 1:
         raise ValueError("The inputs differ in shape from batch to batch. Pass probe=(x, y), padded to one shape.")
     rows = seeded_rows(sum(map(len, xs)), size)
-    return torch.cat(xs)[rows], torch.cat(ys)[rows] if ys else None, first
-
-
-def sample(source: Any, size: int | None = None, unpack: Unpack | None = None) -> tuple[Tensor, Tensor | None]:
-    """``size`` points of a loader or dataset as ``(x, y)``, or all of them; ``y`` is None where there are no labels.
-
-    Rows are chosen by index from the whole dataset, whatever the loader's shuffling or sharding. A stream gives its
-    first points, read from a copy. A dataset with ``whole_batches = True`` is read through its ``tensors``.
-
-    >>> sample(TensorDataset(torch.arange(100.0), torch.zeros(100)), 5)[0].shape
-    torch.Size([5])
-    """
-    x, y, _ = sample_with_batch(source, size, unpack)
-    return x, y
+    return torch.cat(xs)[rows], torch.cat(ys)[rows] if ys else None

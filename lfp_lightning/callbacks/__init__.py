@@ -1,0 +1,9 @@
+"""Lightning callbacks that watch a run without changing it."""
+
+from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.lfp import LFPPrediction
+from lfp_lightning.callbacks.lyapunov import LyapunovExponents
+from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.callbacks.spectrum import FrequencySpectrum
+
+__all__ = ["Diagnostic", "FrequencySpectrum", "LFPPrediction", "LyapunovExponents", "Probe"]

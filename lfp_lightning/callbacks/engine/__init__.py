@@ -1,0 +1,1 @@
+"""What the Diagnostic base class does on a plugin's behalf. Nothing here is public."""

@@ -1,0 +1,46 @@
+"""Which Trainers, strategies and models a diagnostic can watch."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import pytorch_lightning as pl
+from torch import nn
+
+if TYPE_CHECKING or find_spec("lightning") is None:
+    AnyCallback = pl.Callback
+else:
+
+    class AnyCallback(pl.Callback, import_module("lightning.pytorch").Callback):
+        """``pytorch_lightning`` and ``lightning.pytorch`` each accept only their own Callback class."""
+
+
+def class_names(instance: object) -> set[str]:
+    """The names of an object's classes: unlike the classes, they are the same in both of Lightning's packages."""
+    return {cls.__name__ for cls in type(instance).__mro__}
+
+
+def overrides(instance: object, method: str) -> bool:
+    """Whether ``method`` is the user's own, rather than the default of Lightning or torch."""
+    owner = next((cls for cls in type(instance).__mro__ if method in vars(cls)), None)
+    frameworks = ("pytorch_lightning.core", "lightning.pytorch.core", "torch.nn.modules.module")
+    return method in vars(instance) or (owner is not None and not owner.__module__.startswith(frameworks))
+
+
+def check_strategy(trainer: pl.Trainer, diagnostic: str) -> None:
+    names = class_names(trainer.strategy)
+    if not names & {"SingleDeviceStrategy", "DDPStrategy"} or names & {"DeepSpeedStrategy", "XLAStrategy"}:
+        raise ValueError(
+            f"{diagnostic} cannot run under {type(trainer.strategy).__name__}: a reading needs the whole model on each "
+            "rank, which sharded and XLA strategies do not keep. Use strategy='ddp', or load a checkpoint and call "
+            ".read(model, probe)."
+        )
+
+
+def check_materialised(model: nn.Module, diagnostic: str) -> None:
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        raise ValueError(
+            f"The model has lazy layers that are not initialised yet, and a reading by {diagnostic} would initialise "
+            "them differently from training. Pass one batch through the model before fit()."
+        )

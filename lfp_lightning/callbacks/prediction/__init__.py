@@ -1,0 +1,1 @@
+"""The two predictions behind LFPPrediction. Nothing here is public."""

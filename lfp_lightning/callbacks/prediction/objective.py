@@ -1,0 +1,61 @@
+"""The loss on which a prediction is trained, and checks on its gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.engine.silent_copy import training_loss
+from lfp_lightning.unpacking import split_batch
+
+Loss = Callable[[Tensor, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The module's own ``training_step``, unless the user gave ``loss(output, y)``."""
+
+    diagnostic: Diagnostic
+    loss: Loss | None
+
+    def split(self, batch: Any) -> tuple[Tensor, Tensor | None]:
+        return split_batch(batch, self.diagnostic.options.unpack)
+
+    def __call__(self, clone: nn.Module, batch: Any, batch_idx: int = 0) -> Tensor | None:
+        if self.loss is None:
+            return training_loss(clone, batch, batch_idx)
+        x, y = self.split(batch)
+        return self.loss(self.diagnostic.call(clone, x), y) * shard_weight(batch)
+
+
+def shard_weight(batch: Any) -> Tensor | float:
+    """A named-tuple batch may carry a scalar ``weight`` on its loss, which evens out unequal DDP shards."""
+    weight = getattr(batch, "weight", None)
+    return weight if isinstance(batch, tuple) and torch.is_tensor(weight) and weight.ndim == 0 else 1.0
+
+
+def gradients(loss: Tensor | None, model: nn.Module) -> list[Tensor]:
+    """By each trainable parameter; zero for one that the loss does not reach."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if loss is None or not loss.requires_grad:
+        return [torch.zeros_like(parameter) for parameter in trainable]
+    return list(torch.autograd.grad(loss, trainable, materialize_grads=True))
+
+
+def agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], *, low_precision: bool = False) -> bool:
+    """Whether two gradients are the same but for rounding, parameter by parameter."""
+    tolerance, floor = (0.2, 0.05) if low_precision else (0.02, 1e-4)
+    sizes = [_norm(gradient) for gradient in expected]
+    whole = sum(size**2 for size in sizes) ** 0.5
+    for one, other, size in zip(found, expected, sizes, strict=True):
+        difference = _norm(one if other is None else other if one is None else one - other)
+        if not difference <= tolerance * size + floor * whole:
+            return False
+    return True
+
+
+def _norm(gradient: Tensor | None) -> float:
+    return 0.0 if gradient is None else float(gradient.to_dense().float().norm())
