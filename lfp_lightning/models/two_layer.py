@@ -19,7 +19,7 @@ from lfp_lightning.theory.two_layer_kernel import Activation, Biases, Magnitudes
 _ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid}
 _CHUNK_ENTRIES = 2**20  # hidden activations held at once
 _MAX_GATED_COLUMNS = 32
-_MIN_WIDTH_FOR_THEORY = 256
+MIN_WIDTH_FOR_THEORY = 256
 _CLOSED_FORM_POINTS = 4096
 _EMPIRICAL_POINTS = 256
 _ADAM_LR = 1e-3
@@ -165,7 +165,7 @@ class TwoLayerNet(SupervisedModule):
 
     def _has_closed_form(self, x: Tensor) -> bool:
         law = self._law
-        if (law.activation, law.biases) != ("relu", "uniform") or self.width < _MIN_WIDTH_FOR_THEORY:
+        if (law.activation, law.biases) != ("relu", "uniform") or self.width < MIN_WIDTH_FOR_THEORY:
             return False
         reach = float(x.reshape(len(x), -1).to(torch.promote_types(x.dtype, torch.float32)).norm(dim=1).max())
         return reach <= law.bias_range and self._departure_from_theory() is None

@@ -94,7 +94,8 @@ class TwoLayerKernel(Kernel):
 
     def product(self, x: Tensor, centres: Tensor) -> Product:
         if self._closed_form and as_points(x).shape[1] == 1 and len(x) * len(centres) >= _MIN_ENTRIES_FOR_PREFIX_SUMS:
-            return LineProduct(*self._checked(x, centres), **uniform_bias_terms(self._moments, self.bias_range, 1))
+            x, centres = self._checked(x, centres)
+            return LineProduct(x, centres, **uniform_bias_terms(self._moments, self.bias_range, 1))
         return super().product(x, centres)
 
     def gamma(self, frequencies: Tensor, in_features: int = 1) -> Tensor:

@@ -1,0 +1,72 @@
+"""The picture of a forecast."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lfp_lightning.batches import seeded_rows
+from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.report import style
+
+if TYPE_CHECKING:
+    from lfp_lightning.forecast.result import Forecast
+
+_SHOWN_POINTS = 400
+
+
+def draw_forecast(forecast: "Forecast", spectrum: TargetSpectrum, steps: int | None) -> Figure:
+    figure = style.new_figure(11, 4)
+    error_axes, function_axes = figure.subplots(1, 2)
+    _draw_errors(error_axes, forecast, spectrum.axis_label)
+    _draw_function(function_axes, forecast, spectrum.coordinate, steps)
+    return figure
+
+
+def shown_inputs(forecast: "Forecast") -> torch.Tensor:
+    """Where the function is shown: an even grid on a line, and otherwise a sample of the training inputs."""
+    x = forecast.x
+    if _on_a_line(x):
+        return torch.linspace(float(x.min()), float(x.max()), _SHOWN_POINTS, dtype=x.dtype)
+    return x[seeded_rows(len(x), _SHOWN_POINTS)]
+
+
+def _on_a_line(x: torch.Tensor) -> bool:
+    return x[0].numel() == 1 and x.is_floating_point()
+
+
+def _draw_errors(axes: Axes, forecast: "Forecast", axis_label: str) -> None:
+    axes.set(title="When each frequency is learned", xlabel="step", ylabel="forecast relative error")
+    if not forecast.labels:
+        axes.text(0.5, 0.5, "No frequency of the target\nstands above the noise", ha="center", va="center")
+        return
+    last = max(forecast.max_steps if step is None else 4 * step for step in forecast.steps)
+    grid = np.unique(np.geomspace(1, min(max(last, 10), forecast.max_steps), 200).round().astype(int)).tolist()
+    styles = itertools.product(("-", "--", "-."), style.SERIES)
+    for label, errors, (dashes, colour) in zip(forecast.labels, forecast.errors(grid).T, itertools.cycle(styles)):
+        axes.loglog(grid, errors, dashes, color=colour, label=label)
+    axes.axhline(forecast.threshold, color=style.REFERENCE, linestyle=":", label="threshold")
+    axes.set_ylim(bottom=forecast.threshold / 100)
+    axes.legend(title=axis_label, loc="lower left")
+
+
+def _draw_function(axes: Axes, forecast: "Forecast", coordinate: torch.Tensor, steps: int | None) -> None:
+    classifier = forecast.loss == "cross_entropy"
+    steps = forecast.max_steps if classifier and steps is None else steps
+    rows = seeded_rows(len(forecast.x), _SHOWN_POINTS)
+    axes.plot(coordinate[rows], forecast.y[rows, 0], ".", color=style.TARGET, label="training data", zorder=3)
+    x = shown_inputs(forecast)
+    output = forecast.predict(x, steps)[:, 0]
+    if _on_a_line(forecast.x):
+        axes.plot(x, output, color=style.PREDICTION, label="forecast")
+        axes.set_xlabel("input")
+    else:
+        axes.plot(coordinate[rows], output, "o", color=style.PREDICTION, fillstyle="none", label="forecast")
+        axes.set_xlabel("input along its first principal direction")
+    quantity = "probability" if classifier else "output"
+    axes.set_ylabel(quantity if forecast.y.shape[1] == 1 else f"first {quantity}")
+    axes.set_title("The function it ends at" if steps is None else f"The function after {steps:,} steps")
+    axes.legend()

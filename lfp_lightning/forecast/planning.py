@@ -1,0 +1,202 @@
+"""From a model and its data to a forecast."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from lfp_lightning.batches import seeded_rows
+from lfp_lightning.forecast.course import Course, CrossEntropyCourse, Descent, SquaredCourse
+from lfp_lightning.forecast.inputs import (
+    Loss,
+    TrainingSet,
+    choose_loss,
+    optimizer_settings,
+    target_values,
+    training_set,
+)
+from lfp_lightning.forecast.linear_model import LinearModel, Method, closed_form_kernel
+from lfp_lightning.forecast.result import Forecast
+from lfp_lightning.measure.spectrum import BasisName, Frequencies, TargetSpectrum
+from lfp_lightning.measure.tangent_kernel import Forward
+from lfp_lightning.models.two_layer import TwoLayerNet
+from lfp_lightning.randomness import borrowed_randomness
+from lfp_lightning.theory.flow import require_memory_for
+from lfp_lightning.theory.modes import Modes, largest_stable_lr
+from lfp_lightning.theory.products import StoredProduct, largest_eigenvalue
+from lfp_lightning.unpacking import Unpack
+
+_SQUARED_HORIZON = 10**9
+_CROSS_ENTROPY_HORIZON = 2000
+_LAZY_WEIGHT_CHANGE = 0.1
+_NOTABLE_MISFIT = 1e-3
+
+
+@borrowed_randomness()
+def forecast(
+    model: nn.Module,
+    data: Any,
+    *,
+    threshold: float = 0.1,
+    lr: float | None = None,
+    momentum: float | None = None,
+    nesterov: bool | None = None,
+    loss: Loss | None = None,
+    frequencies: Frequencies | None = None,
+    basis: BasisName = "auto",
+    direction: Sequence[float] | Tensor | None = None,
+    method: Method = "auto",
+    max_points: int = 4096,
+    max_steps: int | None = None,
+    unpack: Unpack | None = None,
+    forward: Forward | None = None,
+) -> Forecast:
+    """When full-batch descent will learn each frequency, how fast it may go, and the function that it will end at.
+
+    The network is treated as linear in its weights, so its residual after t plain steps is ``(1 − lr·K/n)ᵗ`` times the
+    first. Errors are those of ``FrequencySpectrum``. The model and the random generators are left as they were.
+
+    Args:
+        model: Any module, as it is before training.
+        data: ``(x, y)``, a data module, a loader or a dataset.
+        threshold: The relative error at which a frequency counts as learned.
+        lr: The learning rate; by default that of one of our models that trains by SGD, or else ``1 / λ_max``.
+        momentum: SGD's momentum; by default the model's likewise, or else none.
+        nesterov: Whether it is Nesterov's.
+        loss: ``"half_squared"`` is Σ‖f − y‖²/2n, ``"mse"`` is ``nn.MSELoss``, and ``"cross_entropy"`` takes logits. By
+            default that of one of our models, or else the last for integer targets and the first for the rest.
+        frequencies: As in ``FrequencySpectrum``: by default those that the data declares, or else the target's peaks.
+        basis: As in ``FrequencySpectrum``.
+        direction: As in ``FrequencySpectrum``.
+        method: ``"lfp"`` takes a TwoLayerNet's closed-form kernel, and ``"empirical"`` measures the network's own.
+            ``"auto"`` takes the closed form where its assumptions hold.
+        max_points: The largest side of the kernel matrix, at most 16,384; larger data is sampled. An empirical kernel
+            has a row for each output of each point.
+        max_steps: How far to look; by default 10⁹ steps, or 2,000 for a classifier.
+        unpack: ``batch -> (x, y)``, for unusual batches.
+        forward: ``(model, x) -> output``, where that is not ``model(x)``.
+
+    Example:
+        >>> from lfp_lightning.data import SyntheticData
+        >>> result = forecast(TwoLayerNet(), SyntheticData())
+        >>> result.labels, result.steps
+        (['1', '5'], [27, 1197])
+    """
+    _check_options(threshold, method, max_points, max_steps)
+    notes: list[str] = []
+    lr, momentum, nesterov = optimizer_settings(model, lr, momentum, nesterov, notes)
+    points = training_set(data, max_points, unpack)
+    loss = choose_loss(model, points.y, loss, notes)
+    kernel, reason = closed_form_kernel(model, points.x, method)
+    linear = LinearModel(model, forward, kernel)
+    outputs = linear.initial(points.x[:2]).shape[1]
+    rows = seeded_rows(len(points.x), max_points if kernel else max_points // outputs)
+    if len(rows) < 2:
+        raise ValueError(f"A forecast needs two points or more, so at least {2 * outputs} for max_points.")
+    x, target = points.x[rows], target_values(points.y[rows], outputs, loss)
+    wanted = getattr(data, "frequencies", None) if frequencies is None else frequencies
+    spectrum = TargetSpectrum(x, target, basis=basis, frequencies=wanted, direction=direction)
+
+    start, gram = linear.initial(x), linear.gram(x)
+    if not (start.isfinite().all() and gram.isfinite().all() and gram.any()):
+        raise ValueError(
+            "The network's output or gradient is not finite on this data, or no weight affects the output."
+        )
+    weight = (2 / outputs if loss == "mse" else 1) / len(x)
+    top = weight * largest_eigenvalue(StoredProduct(gram), len(gram), gram.device)
+    if lr is None:
+        lr = model.stable_lr(points.x, points.batch_size) if isinstance(model, TwoLayerNet) else 1 / top
+    descent = Descent(lr, momentum, nesterov)
+    course: Course | None = None
+    if loss == "cross_entropy":
+        # The curvature of cross-entropy in the logits never exceeds 1/2, or 1/4 for a single logit.
+        max_lr = largest_stable_lr(top / (4 if outputs == 1 else 2), momentum, nesterov)
+        max_steps = max_steps or _CROSS_ENTROPY_HORIZON
+        course = CrossEntropyCourse(gram, start, target, descent, max_steps)
+    else:
+        max_lr, max_steps = largest_stable_lr(top, momentum, nesterov), max_steps or _SQUARED_HORIZON
+        if lr < max_lr:
+            modes = Modes(gram, (target - start).view(len(gram), -1), torch.full_like(gram[0], weight))
+            course = SquaredCourse(modes, start, descent)
+            notes += _misfit_notes(start + modes.fitted(modes.limit()).view_as(start), target)
+
+    steps: list[int | None] = [None] * len(spectrum.labels)
+    if course is None:
+        notes.insert(0, f"Training diverges at this learning rate. Take one below {max_lr:.4g}, such as {1 / top:.4g}.")
+    else:
+        steps = course.first_steps(spectrum.error, threshold, max_steps)
+        notes += _weight_change_notes(course, gram, linear.weight_norm, steps)
+    notes = _kernel_notes(kernel is not None, reason) + notes + _data_notes(points, len(x)) + spectrum.notes
+    return Forecast(
+        method="lfp" if kernel else "empirical",
+        loss=loss,
+        steps=steps,
+        threshold=threshold,
+        max_steps=max_steps,
+        lr=lr,
+        momentum=momentum,
+        nesterov=nesterov,
+        max_lr=max_lr,
+        x=x,
+        y=target,
+        notes=notes,
+        _spectrum=spectrum,
+        _model=linear,
+        _course=course,
+    )
+
+
+def _check_options(threshold: float, method: str, max_points: int, max_steps: int | None) -> None:
+    if not 0 < threshold < 1:
+        raise ValueError(f"threshold is a relative error between 0 and 1, such as 0.1, but is {threshold}.")
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")
+    if max_points < 2 or (max_steps is not None and max_steps < 1):
+        raise ValueError(f"max_points must be 2 or more and max_steps 1 or more, not {max_points} and {max_steps}.")
+    require_memory_for(max_points)
+
+
+def _kernel_notes(closed_form: bool, reason: str | None) -> list[str]:
+    if closed_form:
+        return []
+    caveat = "This holds only for gradient descent, and only while the tangent kernel stays as it is at the start."
+    return [caveat] if reason is None else [f"{reason} The network's own kernel is used instead.", caveat]
+
+
+def _data_notes(points: TrainingSet, used: int) -> list[str]:
+    notes = []
+    if points.total is None or used < points.total:
+        whole = "the data" if points.total is None else f"the {points.total:,} points"
+        notes.append(
+            f"This is the forecast for training on a sample of {used:,} of {whole}. It carries over to all of them "
+            "as far as the sample resolves the target; raise max_points to check."
+        )
+    if points.batch_size is not None and points.batch_size < (points.total or used):
+        notes.append(f"Batches of {points.batch_size} follow full batches only on average, and may need a lower rate.")
+    return notes
+
+
+def _misfit_notes(end: Tensor, target: Tensor) -> list[str]:
+    misfit = float((end - target).norm() / (target - target.mean(0)).norm())
+    if misfit < _NOTABLE_MISFIT:
+        return []
+    return [
+        f"The end function misses the training targets by {misfit:.1%} of their spread. The kernel cannot fit that "
+        "part, as with repeated inputs or too few weights, or would need over 10¹⁴ steps for it."
+    ]
+
+
+def _weight_change_notes(course: Course, gram: Tensor, weight_norm: float, steps: list[int | None]) -> list[str]:
+    """The linear model's own weights move by ``√(αᵀKα)``, which shows when it has outrun its assumption."""
+    last = max((step for step in steps if step), default=None)
+    if last is None:
+        return []
+    alpha = course.alpha(last)
+    change = float((alpha * (gram @ alpha)).sum().clamp(min=0).sqrt())
+    if not change > _LAZY_WEIGHT_CHANGE * weight_norm > 0:
+        return []
+    return [
+        f"By step {last:,} the weights would have moved by {change / weight_norm:.0%} of their size, so a nonlinear "
+        "network will have left this forecast before then. A wider network follows it for longer."
+    ]

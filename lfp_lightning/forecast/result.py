@@ -1,0 +1,140 @@
+"""What a forecast holds, and how it prints."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.forecast.course import Course
+from lfp_lightning.forecast.linear_model import LinearModel
+from lfp_lightning.measure.spectrum import TargetSpectrum
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+_KERNEL_NAMES = {"lfp": "the closed-form LFP kernel", "empirical": "the network's empirical tangent kernel"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Forecast:
+    """The result of :func:`~lfp_lightning.forecast.forecast`. Printing it gives a table.
+
+    Attributes:
+        method: ``"lfp"`` for the closed-form kernel, or ``"empirical"``.
+        loss: The loss that was assumed.
+        steps: For each frequency, the first step with an error of at most ``threshold``; None if no step up to
+            ``max_steps`` has one.
+        lr: The learning rate that the steps are for, with ``momentum`` and ``nesterov``.
+        max_lr: The rate at and above which descent diverges. For a classifier, a rate below which it cannot.
+        x: The training inputs that were used.
+        y: Their targets, ``(n, outputs)``, one-hot for a classifier.
+        notes: The assumptions that the forecast rests on, and those that failed.
+    """
+
+    method: str
+    loss: str
+    steps: list[int | None]
+    threshold: float
+    max_steps: int
+    lr: float
+    momentum: float
+    nesterov: bool
+    max_lr: float
+    x: Tensor
+    y: Tensor
+    notes: list[str]
+    _spectrum: TargetSpectrum
+    _model: LinearModel
+    _course: Course | None
+
+    @property
+    def frequencies(self) -> Tensor:
+        """The frequencies that ``steps`` belongs to, ``(K,)`` or ``(K, d)``, as ``FrequencySpectrum`` gives them."""
+        return self._spectrum.frequencies
+
+    @property
+    def labels(self) -> list[str]:
+        """Their names."""
+        return self._spectrum.labels
+
+    @property
+    def converges(self) -> bool:
+        """False if the learning rate is too high, in which case there are no steps and no prediction."""
+        return self._course is not None
+
+    def _require_course(self, steps: Sequence[int]) -> Course:
+        if self._course is None:
+            raise ValueError(f"Descent diverges at lr={self.lr:g}. Take a rate below {self.max_lr:.4g}.")
+        if any(step < 0 or step != int(step) for step in steps):
+            raise ValueError(f"steps must be whole numbers from 0 up, not {list(steps)}.")
+        return self._course
+
+    def predict(self, x: Tensor, steps: int | None = None) -> Tensor:
+        """The network's output ``(m, outputs)`` after ``steps``; by default the function that it ends at.
+
+        A classifier gives probabilities, by default after ``max_steps``, since its logits never settle.
+        """
+        course = self._require_course([] if steps is None else [steps])
+        points = torch.as_tensor(x)
+        if points.shape[1:] != self.x.shape[1:]:
+            if math.prod(points.shape[1:]) != self.x[0].numel():
+                raise ValueError(
+                    f"Expected inputs of shape (m, ...) like {tuple(self.x.shape)}, not {tuple(points.shape)}."
+                )
+            points = points.reshape(-1, *self.x.shape[1:])
+        return course.readout(self._model.output(points.to(self.x.dtype), self.x, course.alpha(steps)))
+
+    def errors(self, steps: Sequence[int]) -> Tensor:
+        """The relative error of each frequency after each number of steps, ``(len(steps), K)``."""
+        ordered = sorted({int(step) for step in steps})
+        outputs = self._require_course(steps).outputs(ordered)
+        by_step = dict(zip(ordered, map(self._spectrum.error, outputs), strict=True))
+        return torch.stack([by_step[int(step)] for step in steps])
+
+    def plot(self, steps: int | None = None) -> "Figure":
+        """Each frequency's error over training, beside the function after ``steps``, by default at the end."""
+        from lfp_lightning.forecast.figure import draw_forecast
+
+        return draw_forecast(self, self._spectrum, steps)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The forecast as JSON data."""
+        rows = zip(self.labels, self.frequencies.tolist(), self._amplitudes(), self.steps, strict=True)
+        settings = ("method", "loss", "threshold", "max_steps", "lr", "momentum", "nesterov", "max_lr", "converges")
+        return {
+            "format_version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in settings},
+            "points": len(self.x),
+            "basis": self._spectrum.basis,
+            "frequencies": [dict(zip(("label", "frequency", "amplitude", "step"), row, strict=True)) for row in rows],
+            "notes": list(self.notes),
+        }
+
+    def _amplitudes(self) -> list[float]:
+        return torch.linalg.vector_norm(self._spectrum.target, dim=1).tolist()
+
+    def __repr__(self) -> str:
+        kind = "Nesterov momentum" if self.nesterov else "momentum"
+        momentum = f" with {kind} {self.momentum:g}" if self.momentum else ""
+        stable = "Stable at least up to" if self.loss == "cross_entropy" else "Largest stable"
+        lines = [
+            f"Forecast from {_KERNEL_NAMES[self.method]}, on {len(self.x):,} points",
+            f"Full-batch descent at learning rate {self.lr:.4g}{momentum}. {stable} rate: {self.max_lr:.4g}",
+        ]
+        if self.converges and self.labels:
+            table = [(self._spectrum.axis_label, "amplitude", f"steps to {100 * self.threshold:g}% error")]
+            absent = self.errors([0])[0].isnan().tolist()
+            for label, amplitude, step, missing in zip(
+                self.labels, self._amplitudes(), self.steps, absent, strict=True
+            ):
+                never = "not in the target" if missing else f"over {self.max_steps:,}"
+                table.append((label, f"{amplitude:.3g}", never if step is None else f"{step:,}"))
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            lines += ["  " + "   ".join(map(str.rjust, row, widths)) for row in table]
+        lines += [textwrap.fill(note, 110, initial_indent="- ", subsequent_indent="  ") for note in self.notes]
+        return "\n".join(lines)

@@ -1,0 +1,43 @@
+"""A forecast on disk: summary.json, its figure, and the forecast function as a table."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lfp_lightning.forecast.figure import shown_inputs
+from lfp_lightning.forecast.result import Forecast
+
+_MAX_LISTED_FEATURES = 256  # more are an image's pixels, which nobody reads in a table
+
+
+def save_forecast(forecast: Forecast, directory: Path, *, data: Any = None, steps: int | None = None) -> list[str]:
+    """Write the files and return their names. A ``TableData`` lends its column names and units to the table."""
+    text = json.dumps(forecast.to_dict(), indent=2, ensure_ascii=False, allow_nan=False)
+    (directory / "summary.json").write_text(text + "\n", encoding="utf-8")
+    if not forecast.converges:
+        return ["summary.json"]
+    figure, files = forecast.plot(steps), ["forecast.png", "forecast.pdf"]
+    for file in files:
+        figure.savefig(directory / file, dpi=130)
+    if forecast.x[0].numel() <= _MAX_LISTED_FEATURES:
+        files.append("function.csv")
+        _save_function(forecast, directory / files[-1], data, steps)
+    return ["summary.json", *files]
+
+
+def _save_function(forecast: Forecast, path: Path, data: Any, steps: int | None) -> None:
+    x = shown_inputs(forecast)
+    inputs, outputs = x.reshape(len(x), -1).double(), forecast.predict(x, steps)
+    features = getattr(data, "feature_names", None) or [f"x{i}" for i in range(inputs.shape[1])]
+    if forecast.loss == "cross_entropy":
+        classes = getattr(data, "classes", None) or range(max(2, outputs.shape[1]))
+        targets = [f"P({label})" for label in classes[-outputs.shape[1] :]]
+    else:
+        targets = getattr(data, "target_names", None) or [f"y{i}" for i in range(outputs.shape[1])]
+    names = [*features, *targets]
+    mean, deviation = inputs.new_tensor([getattr(data, "scaling", {}).get(name, (0.0, 1.0)) for name in names]).T
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([names, *(torch.cat([inputs, outputs], 1) * deviation + mean).tolist()])
