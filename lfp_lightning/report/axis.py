@@ -88,6 +88,12 @@ class StepAxis:
             return values
         return self.first * np.minimum(values / _ZERO_OFFSET, 1) * 10 ** np.maximum(values - _ZERO_OFFSET, 0)
 
+    @property
+    def limits(self) -> tuple[float, float]:
+        """From just before step 0 to just after the last."""
+        low, high = self.step(np.array([-0.03, 1.03]) * self.position(self.last)).tolist()
+        return low, high
+
     def edges(self, steps: ArrayLike) -> np.ndarray:
         """The positions of the borders of cells centred on ``steps``."""
         return cell_edges(self.position(steps))

@@ -107,7 +107,7 @@ class Chart:
         """A range that holds the given frames, or None to leave it to the charting library."""
         axis, index = (self.x, 0) if side == "x" else (self.y, 1)
         if isinstance(axis, StepAxis):
-            return None
+            return None if self.heatmap else axis.limits
         if axis.limits:
             return axis.limits
         if self.heatmap:

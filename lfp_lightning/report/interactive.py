@@ -193,7 +193,9 @@ def _axis(axis: Axis | StepAxis, limits: tuple[float, float] | None, grid: bool)
         "tickformat": ",~g",
     }
     ticks = axis.ticks()
-    if isinstance(axis, Axis) and limits:
+    if isinstance(axis, StepAxis) and limits:
+        result["range"] = axis.position(limits).tolist()
+    elif isinstance(axis, Axis) and limits:
         if axis.log:
             ticks = log_ticks(*limits)
             result |= {"type": "log", "range": np.log10(limits).tolist()}

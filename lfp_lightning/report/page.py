@@ -16,8 +16,8 @@ from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.contents import OWN_METRICS, Contents
 from lfp_lightning.report.interpret import findings, summary, training
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import number
 from lfp_lightning.report.run import Run
+from lfp_lightning.report.wording import number
 
 _FRAME_BYTES = 2_500_000  # for all that moves; Plotly itself takes under 5 MB
 _MOST_STOPS = 150
@@ -25,6 +25,11 @@ _QUESTIONS = {
     "spectrum": "What has it learned?",
     "lfp": "Does it follow the linear theory?",
     "lyapunov": "Is it ordered or chaotic?",
+}
+_GLOSSES = {
+    "spectrum": "Low frequencies make a function's broad shape, and high ones its detail.",
+    "lfp": "The theory predicts all of training from the initial weights.",
+    "lyapunov": "A small change to the input either fades or grows with depth.",
 }
 
 
@@ -39,6 +44,7 @@ class _Section:
     owner: str = ""  # the diagnostic's name, where the run has several of its kind
     notes: list[str] = field(default_factory=list)
     reason: str | None = None
+    gloss: str = ""
     picture: str | None = None
 
 
@@ -117,9 +123,17 @@ def _section(record: Record, run: Run, charts: list[Chart]) -> _Section:
         kind=record.kind if built_in else "",
         owner=owner,
         notes=list(record.context.get("notes") or ()),
-        reason=record.context.get("reason") if record.kind == "lfp" else None,
+        reason=_method(record),
+        gloss=_GLOSSES.get(record.kind, ""),
         picture=base64.b64encode(record.figure_png).decode() if record.figure_png else None,
     )
+
+
+def _method(record: Record) -> str | None:
+    if record.kind != "lfp" or "reason" not in record.context:
+        return None
+    chosen = "the formula" if record.context.get("method") == "lfp" else "a twin"
+    return f"This run has {chosen}. {record.context['reason']}"
 
 
 def _side_by_side(runs: list[Run]) -> dict[str, list[Any]]:

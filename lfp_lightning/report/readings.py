@@ -76,15 +76,6 @@ def peak_key(quantity: str, label: str) -> str:
     return "_".join([quantity, *re.findall(r"[\w.-]+", label)])
 
 
-def in_words(label: str) -> str:
-    """A peak's label as a noun.
-
-    >>> in_words("5"), in_words("degree 3")
-    ('frequency 5', 'degree 3')
-    """
-    return label if label.startswith("degree") else f"frequency {label}"
-
-
 def learned_threshold(record: Record) -> float:
     """The relative error at which a frequency counts as learned."""
     return record.context.get("threshold", 0.1)

@@ -120,6 +120,11 @@ def _read_records(path: Path) -> list[Record]:
         ) from error
 
 
+def split_of(metric: str) -> int:
+    """0, 1 or 2 for a metric of the training, validation or test data, and 3 where its name does not say."""
+    return next((index for index, split in enumerate(("train", "val", "test")) if split in metric.lower()), 3)
+
+
 def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     if not path.exists() or not path.stat().st_size:
         return {}
@@ -131,7 +136,7 @@ def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarra
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
     curves = {}
-    for name in rows.columns if "step" in rows else ():
+    for name in sorted(rows.columns, key=split_of) if "step" in rows else ():
         if ("loss" in name.lower() or "acc" in name.lower()) and name.split("/")[0] not in diagnostics:
             logged = rows[["step", name]].dropna().apply(pd.to_numeric, errors="coerce").dropna(subset="step")
             logged = logged.drop_duplicates("step", keep="last").sort_values("step")

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _SPREAD_UP_TO = 32  # entries of a vector that each get a column
-_PER_PEAK = {"spectrum": "error", "lfp": "frequency_gap"}
+_PER_PEAK = {("spectrum", "error"): "error", ("lfp", "frequency_gap"): "gap"}  # named like the logged scalars
 # Curves for the charts, and what is the same in every reading.
 _NOT_TABULATED = {
     "spectrum": {"frequencies", "target", "output", "grid_output", "grid_error", "fit"},
@@ -46,7 +46,7 @@ def _row(record: Record, reading: Reading) -> dict[str, Any]:
 
 
 def _columns(record: Record, key: str, count: int) -> list[str]:
-    if key == _PER_PEAK.get(record.kind):
-        return [peak_key(key, label) for label in peak_labels(record, count)]
+    if quantity := _PER_PEAK.get((record.kind, key)):
+        return [peak_key(quantity, label) for label in peak_labels(record, count)]
     first = 1 if record.kind == "lyapunov" else 0  # Exponents and layers are counted from one.
     return [f"{key}_{first + index}" for index in range(count)]

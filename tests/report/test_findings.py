@@ -81,7 +81,7 @@ def test_following_the_theory():
     (followed, drift) = findings([lfp_record()])
     assert "followed the linear theory" in followed.text
     assert "0.2%" in followed.text
-    assert "kept its first features" in drift.text
+    assert "stayed as they were" in drift.text
 
 
 def test_leaving_the_theory_says_when_and_where():
@@ -100,9 +100,9 @@ def test_agreement_at_step_zero_is_no_finding():
 
 
 def test_a_change_of_regime_is_dated():
-    found = by_key(lyapunov_record(top=lambda step: -0.3 if step < 150 else 0.1))
+    found = by_key(lyapunov_record(top=lambda step: -0.3 if step < 150 else 0.2))
     assert (found["lyapunov/initial_regime"].value, found["lyapunov/final_regime"].value) == ("ordered", "chaotic")
-    assert f"shrinks by a factor of about {math.exp(0.3 * 20):.0f}" in found["lyapunov/initial_regime"].text
+    assert f"shrinks about {math.exp(0.3 * 20):.0f}-fold" in found["lyapunov/initial_regime"].text
     assert "between steps 100 and 200" in found["lyapunov/final_regime"].text
     assert found["lyapunov/most_expanding_layer"].value == "block.19"
 

@@ -32,6 +32,7 @@ def charts(runs: Mapping[str, Mapping[str, Sequence[Chart]]]) -> Iterator[Chart]
                 caption=f"From {section}.",
                 x=StepAxis.over(np.concatenate([series.x for series in curves])),
                 series=curves,
+                levels=[level for level in chart.levels if all(level in other.levels for other, _ in found)],
             )
 
 

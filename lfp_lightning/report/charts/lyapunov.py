@@ -9,7 +9,7 @@ from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
 from lfp_lightning.report.charts import parts
-from lfp_lightning.report.readings import column, having, steps_of
+from lfp_lightning.report.readings import as_array, column, having, steps_of
 
 _NAMED_UP_TO = 16  # layers whose names fit under an axis
 
@@ -24,7 +24,7 @@ def charts(record: Record) -> Iterator[Chart]:
             "Inputs whose signal dies",
             "For these inputs some layer passes nothing on: the output ignores them, and no gradient flows back.",
             parts.step_axis(record),
-            Axis("Share of the probe (%)", limits=(-3, 103)),
+            Axis("Share of the inputs read (%)", limits=(-3, 103)),
             [dead],
         )
 
@@ -45,13 +45,21 @@ def _exponents(record: Record) -> Iterator[Chart]:
         "exponents_over_training",
         "Lyapunov exponents over training",
         "Above zero, a small change to the input grows from layer to layer (chaotic); below zero it fades (ordered)."
-        + (" The band is one standard error over the probe." if band is not None else "")
+        + (" The band is one standard error over the inputs." if band is not None else "")
         + (" An exponent of −∞, where the signal dies, is not drawn." if np.isneginf(exponents).any() else ""),
         parts.step_axis(record),
         Axis("Exponent (ln growth per layer)"),
         series,
-        [Level("Edge of chaos", 0.0, style.REFERENCE)],
+        [Level("Edge of chaos", 0.0, style.REFERENCE), *_theory(record)],
     )
+
+
+def _theory(record: Record) -> list[Level]:
+    """What the model's own theory expects of the top exponent: the law for its width if there is one."""
+    for key, label in (("exact_exponents", "Exact law"), ("mean_field_exponent", "Infinite width")):
+        if key in record.context and np.isfinite(top := as_array(record.context[key]).flat[0]):
+            return [Level(f"{label}, at initialisation", float(top), style.PREDICTION)]
+    return []
 
 
 def _layer_growth(record: Record) -> Iterator[Chart]:

@@ -8,17 +8,16 @@ from lfp_lightning.record import Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level
-from lfp_lightning.report.charts import parts
+from lfp_lightning.report.charts import parts, snapshots
 from lfp_lightning.report.readings import as_array, having, learned_threshold, peak_labels, stack, steps_of
 
 _BAND_FROM = 12  # frequencies above the noise floor that make a band rather than a few peaks
 
 
 def charts(record: Record) -> Iterator[Chart]:
-    yield from parts.fit_chart(
-        record, "fit", "Network and target", "The network's output at the probe's points, beside what it should be."
-    )
-    yield from parts.spectra_chart(
+    fit = snapshots.along_input if record.context.get("fit_is_curve") else snapshots.by_target
+    yield from fit(record, "fit", "Network and target", "The network's output, beside what it should be.")
+    yield from snapshots.spectra(
         record,
         "Spectra of network and target",
         "How much of each wave the function contains: smooth trends on the left, fine detail on the right.",

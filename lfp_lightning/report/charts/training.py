@@ -8,15 +8,18 @@ from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Series
 from lfp_lightning.report.readings import wants_log_scale
-from lfp_lightning.report.run import Run
+from lfp_lightning.report.run import Run, split_of
 
 
 def charts(run: Run) -> Iterator[Chart]:
     for key, word, scale in (("loss", "loss", 1), ("accuracy", "acc", 100)):
         curves = [(name, *curve) for name, curve in run.curves.items() if word in name.lower()]
+        splits = [split_of(name) for name, _, _ in curves]
+        # A split keeps its colour from chart to chart, unless two curves would share it.
+        colors = [style.SERIES[split] for split in splits] if len(set(splits)) == len(splits) else style.SERIES
         series = [
             Series(name, steps, scale * values, color, compared=True)
-            for (name, steps, values), color in zip(curves, style.SERIES, strict=False)
+            for (name, steps, values), color in zip(curves, colors, strict=False)
         ]
         if not series:
             continue

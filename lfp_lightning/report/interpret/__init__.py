@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from lfp_lightning.record import Record
 from lfp_lightning.report.interpret import lfp, lyapunov, plugin, spectrum
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import plural
+from lfp_lightning.report.wording import plural
 
 _BY_KIND = {"spectrum": spectrum.findings, "lfp": lfp.findings, "lyapunov": lyapunov.findings}
 

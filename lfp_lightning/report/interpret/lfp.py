@@ -6,8 +6,8 @@ import numpy as np
 
 from lfp_lightning.record import Reading, Record
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import percent, when
-from lfp_lightning.report.readings import GAP_LIMIT, as_array, column, having, in_words, peak_labels, stack
+from lfp_lightning.report.readings import GAP_LIMIT, as_array, column, having, peak_labels, stack
+from lfp_lightning.report.wording import in_words, percent, when
 
 _DRIFT_LIMIT = 0.05  # below this, the change of the kernel is too small to explain a gap
 
@@ -44,10 +44,10 @@ def findings(record: Record) -> Iterator[Finding]:
 
     if drift is not None:
         step, value = drift
-        meaning = "the network learned new features" if value > _DRIFT_LIMIT else "the network kept its first features"
+        meaning = "have changed" if value > _DRIFT_LIMIT else "stayed as they were"
         yield Finding(
             "final_kernel_drift",
-            f"By step {step:,} the tangent kernel had changed by {percent(value)}: {meaning}.",
+            f"Its features {meaning}: the tangent kernel drifted by {percent(value)} up to step {step:,}.",
             value,
         )
 

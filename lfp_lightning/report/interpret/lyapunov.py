@@ -7,10 +7,12 @@ import numpy as np
 
 from lfp_lightning.record import Reading, Record
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import number, percent, plural, when
 from lfp_lightning.report.readings import as_array, having
+from lfp_lightning.report.wording import number, percent, plural, when
 
 _RESCALE = "lfp_lightning.measure.rescale_to_exponent scales them to an exponent that you choose."
+_REVIVAL = "Lower the learning rate: training killed the signal, as large steps can do to ReLU layers."
+_DEEP = 5  # layers
 _EXTREME_GROWTH = math.log(100)  # over the whole depth; less than this is no reason to change an initialisation
 
 
@@ -19,20 +21,24 @@ def findings(record: Record) -> Iterator[Finding]:
     if not readings:
         return
     first, last = readings[0], readings[-1]
+    caveat = " With so few layers, the label says little." if last["depth"] < _DEEP and last["regime"] != "dead" else ""
     if first["step"] == 0:
         yield Finding(
             "initial_regime",
-            f"At initialisation the network was {_state(first)}.",
+            f"At initialisation the network was {_state(first)}: {_meaning(first)}.{caveat if first is last else ''}",
             first["regime"],
             advice=_remedy(first),
             details={"initial_top": _top(first)},
         )
     if last["step"] > 0:
-        changes = [index for index in range(1, len(readings)) if readings[index - 1]["regime"] != last["regime"]]
-        text = f"At step {last['step']:,} it is {_state(last)}."
-        if changes:
-            text += f" It became so {when(readings[changes[-1] - 1]['step'], readings[changes[-1]]['step'])}."
-        yield Finding("final_regime", text, last["regime"], details={"final_top": _top(last)})
+        others = [index for index, reading in enumerate(readings) if reading["regime"] != last["regime"]]
+        if others:
+            change = when(readings[others[-1]]["step"], readings[others[-1] + 1]["step"])
+            text = f"At step {last['step']:,} it is {_state(last)}: {_meaning(last)}. It turned so {change}."
+        else:
+            text = f"At step {last['step']:,} it is {'still ' if len(readings) > 1 else ''}{_state(last)}."
+        advice = _REVIVAL if last["regime"] == "dead" != first["regime"] else None
+        yield Finding("final_regime", text + caveat, last["regime"], advice=advice, details={"final_top": _top(last)})
     yield from _dead_inputs(last)
     yield from _strongest_layer(record, last)
 
@@ -43,24 +49,27 @@ def _top(reading: Reading) -> float:
 
 def _state(reading: Reading) -> str:
     if not math.isfinite(_top(reading)):
+        return "dead"
+    error = float(reading["standard_error"][0]) if "standard_error" in reading else math.nan
+    spread = f" ± {number(error, 2)}" if 5e-4 <= error < math.inf else ""
+    return f"{reading['regime']}, with a top exponent of {number(_top(reading))}{spread}"
+
+
+def _meaning(reading: Reading) -> str:
+    if not math.isfinite(_top(reading)):
         dead = np.flatnonzero(np.isneginf(as_array(reading.get("layer_growth", []))))
         layer = f"gets past layer {dead[0] + 1:,} of {reading['depth']:,}" if dead.size else "reaches the last layer"
-        return f"dead: no change to an input of the probe {layer}"
-    error = float(reading["standard_error"][0]) if "standard_error" in reading else math.nan
-    exponent = number(_top(reading)) + (f" ± {number(error, 2)}" if 0 < error < math.inf else "")
-    growth = _top(reading) * reading["depth"]
-    decades = abs(growth) / math.log(10)
-    factor = number(10**decades, 2) if decades < 6 else f"1e{decades:.0f}"
-    return (
-        f"{reading['regime']}: its top exponent is {exponent}, so through {plural(reading['depth'], 'layer')} the "
-        f"strongest small change to the input {'grows' if growth > 0 else 'shrinks'} by a factor of about {factor}"
-    )
+        return f"no small change to the input {layer}"
+    decades = _top(reading) * reading["depth"] / math.log(10)
+    factor = number(10 ** abs(decades), 2) if abs(decades) < 6 else f"1e{abs(decades):.0f}"
+    effect = "keeps its size" if factor == "1" else f"{'grows' if decades > 0 else 'shrinks'} about {factor}-fold"
+    return f"over its {plural(reading['depth'], 'layer')}, a small change to the input {effect}"
 
 
 def _remedy(initial: Reading) -> str | None:
     if initial["regime"] == "dead":
         return "Use wider layers, a small positive bias, or an activation that never goes flat, such as leaky ReLU."
-    growth = _top(initial) * initial["depth"]
+    growth = _top(initial) * initial["depth"] if initial["depth"] >= _DEEP else 0
     if initial["regime"] == "chaotic" and growth > _EXTREME_GROWTH / 2:
         return f"Try smaller initial weights: a chaotic start tends to go with worse test accuracy. {_RESCALE}"
     if initial["regime"] == "ordered" and growth < -_EXTREME_GROWTH:
@@ -73,7 +82,7 @@ def _dead_inputs(reading: Reading) -> Iterator[Finding]:
     if 0 < dead < 1:
         yield Finding(
             "final_dead_fraction",
-            f"For {percent(dead)} of the probe's inputs the signal dies on the way; the exponent describes the rest.",
+            f"For {percent(dead)} of the inputs read, the signal dies on the way; the exponent describes the rest.",
             dead,
         )
 
@@ -81,7 +90,7 @@ def _dead_inputs(reading: Reading) -> Iterator[Finding]:
 def _strongest_layer(record: Record, reading: Reading) -> Iterator[Finding]:
     growth = as_array(reading.get("layer_growth", []))
     names = record.context.get("layer_names") or ()
-    if reading["regime"] == "chaotic" and len(names) == len(growth) > 1 and np.isfinite(growth).all():
+    if growth.sum() > _EXTREME_GROWTH / 2 and len(names) == len(growth) > 1 and np.isfinite(growth).all():
         name = names[growth.argmax()]
         factor = number(math.exp(growth.max()), 2)
-        yield Finding("most_expanding_layer", f"Layer {name} amplifies most, by a factor of {factor}.", name)
+        yield Finding("most_expanding_layer", f"The layer that amplifies most is {name}, {factor}-fold.", name)

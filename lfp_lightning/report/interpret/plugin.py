@@ -6,8 +6,8 @@ import numpy as np
 
 from lfp_lightning.record import Record
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import number
 from lfp_lightning.report.readings import column, shapes
+from lfp_lightning.report.wording import number
 
 
 def findings(record: Record) -> Iterator[Finding]:

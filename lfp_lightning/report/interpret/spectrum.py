@@ -10,17 +10,16 @@ import torch
 from lfp_lightning.measure.learning_times import learning_times
 from lfp_lightning.record import Record
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.interpret.wording import listed, on_probe, percent, when
 from lfp_lightning.report.readings import (
     as_array,
     column,
     having,
-    in_words,
     learned_threshold,
     peak_key,
     peak_labels,
     stack,
 )
+from lfp_lightning.report.wording import in_words, listed, on_probe, percent, when
 
 _CLEAR_DIFFERENCE = 0.02  # in relative error; a smaller change or lead is not called one
 
@@ -169,7 +168,8 @@ def _smooth_and_fine(record: Record) -> Iterator[Finding]:
         yield Finding(
             "final_low_error",
             f"At step {readings[-1]['step']:,} the error{on_probe(record)} is {percent(low)} in the target's smooth "
-            f"part and {percent(high)} in its fine detail.",
+            f"part and {percent(high)} in its fine detail."
+            + (" Over 100%, the network does worse than leaving that part out." if max(low, high) > 1.1 else ""),
             low,
             details={"final_high_error": high},
         )

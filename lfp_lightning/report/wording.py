@@ -6,6 +6,7 @@ from lfp_lightning.record import Record
 
 _LISTED_UP_TO = 5
 _SOURCES = {"train": " on the training data", "val": " on held-out data", "train+val": " over all possible inputs"}
+_POINTS = {"train": "training points", "val": "held-out points", "train+val": "points, training and held-out"}
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -48,3 +49,22 @@ def plural(count: int, noun: str) -> str:
 def on_probe(record: Record) -> str:
     """Which data the readings were taken on, as the end of a clause."""
     return _SOURCES.get(record.context.get("probe_source", ""), "")
+
+
+def probe_in_words(record: Record) -> str | None:
+    """Such as "2,048 training points"."""
+    size, source = record.context.get("probe_size"), record.context.get("probe_source", "")
+    return None if size is None else f"{size:,} {_POINTS.get(source, 'given points')}"
+
+
+def in_words(label: str) -> str:
+    """A peak's label as a noun.
+
+    >>> in_words("5"), in_words("degree 3")
+    ('frequency 5', 'degree 3')
+    """
+    return label if label.startswith("degree") else f"frequency {label}"
+
+
+def capitalised(label: str) -> str:
+    return label[:1].upper() + label[1:]
