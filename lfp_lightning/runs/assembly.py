@@ -16,6 +16,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from lfp_lightning.runs.progress import RunProgress
 from lfp_lightning.runs.saving import SaveLastCheckpoint, SaveReadings
 
+_LIGHTNING_LOGS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
 # Advice that does not apply to data held in memory and metrics logged once an epoch.
 _IRRELEVANT_WARNINGS = (
     ".*does not have many workers",
@@ -29,7 +30,7 @@ def build_trainer(
     directory: Path, callbacks: Iterable[Callback], loggers: list[Logger], options: dict[str, Any]
 ) -> Trainer:
     """A Trainer that shows progress and keeps its readings and last checkpoint in ``directory``."""
-    options = {"enable_model_summary": False, **options}
+    options = {**options, "enable_model_summary": bool(options.get("enable_model_summary"))}
     options["default_root_dir"] = options.get("default_root_dir") or directory
     callbacks = [*callbacks, SaveReadings(directory)]
     if options.get("enable_checkpointing") is not False and not options.get("fast_dev_run"):
@@ -47,7 +48,7 @@ def is_main_process() -> bool:
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Leave the terminal to the progress bar, the findings and the warnings that matter."""
-    levels = {log: log.level for log in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    levels = {log: log.level for log in map(logging.getLogger, _LIGHTNING_LOGS)}
     with warnings.catch_warnings():
         for message in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", message)

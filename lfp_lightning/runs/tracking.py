@@ -11,6 +11,7 @@ from pytorch_lightning.loggers import WandbLogger
 WandbMode = Literal["auto", "online", "offline", "disabled"]
 
 _MODES = get_args(WandbMode)
+_STEP_AXIS = "trainer/global_step"
 
 
 def choose_mode(requested: WandbMode) -> WandbMode:
@@ -45,16 +46,12 @@ def _start(directory: Path, config: dict[str, Any], settings: Any) -> WandbLogge
     import wandb
 
     project = os.environ.get("WANDB_PROJECT") or wandb.setup().settings.project or "lfp-lightning"
-    logger = WandbLogger(
-        name=os.environ.get("WANDB_NAME", directory.name),
-        save_dir=directory,
-        project=project,
-        config=config,
-        resume=None,
-        settings=settings,
-    )
-    _ = logger.experiment
-    return logger
+    name = os.environ.get("WANDB_NAME", directory.name)
+    # Started here and not by the logger, which passes arguments that wandb warns about.
+    run = wandb.init(project=project, name=name, dir=directory, config=config, settings=settings)
+    run.define_metric(_STEP_AXIS)
+    run.define_metric("*", step_metric=_STEP_AXIS, step_sync=True)
+    return WandbLogger(save_dir=directory, project=project, experiment=run)
 
 
 def finish_wandb(logger: WandbLogger, summary: dict[str, Any], *, failed: bool) -> str:

@@ -1,0 +1,34 @@
+"""``lfp fit``: train a preset or the user's own configuration, with the diagnostics."""
+
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from lfp_lightning.cli.fit_settings import FitSettings
+from lfp_lightning.data import TableData
+from lfp_lightning.runs import RunResult, train
+from lfp_lightning.runs.assembly import is_main_process
+
+
+def main(argv: list[str]) -> int:
+    settings = FitSettings(argv)
+    if isinstance(settings.datamodule, TableData) and is_main_process():
+        print(f"Data: {settings.datamodule}")
+    fit(settings, settings.preset or type(settings.model).__name__)
+    return 0
+
+
+def fit(settings: FitSettings, name: str) -> RunResult | None:
+    """Carry out the run that ``settings`` describe."""
+    try:
+        return train(
+            settings.model,
+            settings.datamodule,
+            callbacks=settings.callbacks(),
+            name=name,
+            run_dir=settings.config.run_dir,
+            wandb=settings.config.wandb,
+            ckpt_path=settings.config.ckpt_path,
+            config=settings.as_dict(),
+            **settings.trainer_options(),
+        )
+    except MisconfigurationException as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,141 @@
+import json
+import signal
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+
+from lfp_lightning.data import ParityData, SyntheticData
+from lfp_lightning.models import MLP
+from lfp_lightning.record import load_records
+from lfp_lightning.runs import train
+from tests.runs.helpers import OutputSize
+
+FILES = {"checkpoints", "config.yaml", "metrics.csv", "readings.pt", "report.html", "summary.json"}
+
+
+def run(*callbacks, model=None, data=None, **options):
+    torch.manual_seed(0)
+    options = {"run_dir": "out/run", "wandb": "disabled", "max_epochs": 3, "accelerator": "cpu", **options}
+    data = data or SyntheticData(batch_size=12)
+    return train(model or MLP(1, hidden=[4]), data, callbacks=[OutputSize(), *callbacks], **options)
+
+
+def summary(directory="out/run"):
+    return json.loads(Path(directory, "summary.json").read_text(), parse_constant=pytest.fail)
+
+
+def files(directory):
+    return {path.name for path in Path(directory).iterdir()}
+
+
+class AtStep(Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.step:
+            self.action()
+
+
+def fail():
+    raise RuntimeError("out of memory")
+
+
+def test_a_run_leaves_its_directory_and_says_how_to_sync(capsys):
+    result = run(wandb="offline")
+    assert files("out/run") == FILES | {"wandb"}
+    assert [reading["step"] for reading in result.records["size"].history] == [0, 4, 8, 12]
+
+    model = MLP.load_from_checkpoint("out/run/checkpoints/last.ckpt", weights_only=True)
+    x, y = SyntheticData().points("test")
+    assert summary()["metrics"]["test/loss"] == pytest.approx((model(x) - y).square().mean().item() / 2)
+    assert (summary()["format_version"], summary()["status"], summary()["steps"]) == (1, "finished", 12)
+    assert pd.read_csv("out/run/metrics.csv").dropna(subset="test/loss")["step"].tolist() == [12]
+    assert yaml.safe_load(Path("out/run/config.yaml").read_text())["model"]["init_args"]["hidden"] == [4]
+    assert list(Path(capsys.readouterr().out.split("wandb sync ")[1].strip()).glob("run-*.wandb"))
+
+
+def test_a_second_run_leaves_the_first_as_it_was():
+    run(max_epochs=1)
+    before = {path: path.read_bytes() for path in Path("out/run").rglob("*.*")}
+    assert run(max_epochs=2).directory == Path("out/run-2")
+    assert {path: path.read_bytes() for path in Path("out/run").rglob("*.*")} == before
+
+
+@pytest.mark.parametrize("wandb", ["disabled", "offline"])
+def test_a_run_that_fails_before_its_first_update_leaves_nothing(wandb):
+    with pytest.raises(ValueError, match="out_features"):
+        run(model=MLP(1, hidden=[4], out_features=2), wandb=wandb)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "status"),
+    [(lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt, "interrupted"), (fail, RuntimeError, "failed")],
+)
+def test_a_run_that_is_cut_short_leaves_its_readings_and_a_report(action, error, status):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error):
+            run(AtStep(9, action))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert files("out/run") == FILES
+    assert (summary()["status"], summary()["steps"]) == (status, 9)
+    assert [reading["step"] for reading in load_records("out/run/readings.pt")[0].history] == [0, 4, 8]
+
+
+def test_readings_are_on_disk_while_the_run_goes_on():
+    seen = []
+    run(AtStep(1, lambda: seen.extend(load_records("out/run/readings.pt"))), max_epochs=1)
+    assert [reading["step"] for reading in seen[0].history] == [0]
+
+
+def test_a_resumed_run_holds_what_the_uninterrupted_one_does():
+    whole = run(run_dir="whole")
+    with pytest.raises(RuntimeError):
+        run(AtStep(6, fail))
+    resumed = run(ckpt_path="out/run")
+    assert resumed.records["size"].history == whole.records["size"].history
+    assert resumed.metrics == whole.metrics
+    assert (resumed.directory / "metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
+@pytest.mark.parametrize(("path", "message"), [("missing", "no checkpoint at"), ("notes.ckpt", "is damaged")])
+def test_a_bad_checkpoint_is_refused(path, message):
+    Path("notes.ckpt").write_text("no checkpoint")
+    with pytest.raises((ValueError, OSError), match=message):
+        run(ckpt_path=path)
+    assert not Path("out").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*Training has diverged")
+def test_a_diverged_run_says_so_in_valid_json(capsys):
+    run(model=MLP(1, hidden=[4], optimizer="sgd", lr=1e12))
+    assert summary()["metrics"]["train/loss"] is None
+    assert "diverged" in capsys.readouterr().out
+
+
+def test_the_users_own_logger_and_checkpoints_are_kept():
+    run(ModelCheckpoint(filename="best", monitor="val/loss"), logger=CSVLogger("mine"))
+    assert files("out/run/checkpoints") == {"best.ckpt", "last.ckpt"}
+    assert {"size/rms", "test/loss"} <= set(pd.read_csv("mine/lightning_logs/version_0/metrics.csv"))
+
+
+def test_data_with_no_held_out_points_is_not_tested():
+    metrics = run(model=MLP(3, hidden=[4]), data=ParityData(3, n_train=8, repeats=1)).metrics
+    assert {key for key in metrics if key.endswith("/loss")} == {"train/loss"}
+
+
+def test_forked_workers_leave_the_same_directory_as_one_process():
+    single, forked = run(run_dir="single"), run(devices=2, strategy="ddp_fork")
+    assert (files("out/run"), forked.steps) == (FILES, 12)
+    assert forked.metrics == pytest.approx(single.metrics, rel=1e-5)
+    pd.testing.assert_frame_equal(pd.read_csv("out/run/metrics.csv"), pd.read_csv("single/metrics.csv"), rtol=1e-5)
