@@ -110,7 +110,8 @@ class LyapunovExponents(Diagnostic):
     def _network(self, model: nn.Module) -> Any:
         forward = partial(self.call, model)
         if self.layers is None:
-            return model if hasattr(model, "layer_chain") else FoundLayers(forward, model)
+            offered = hasattr(model, "layer_chain") and self.options.forward is None
+            return model if offered else FoundLayers(forward, model)
         if isinstance(self.layers, str):
             try:
                 return InnerLayers(_as_list(model.get_submodule(self.layers)), forward, model)

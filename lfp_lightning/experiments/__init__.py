@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 __all__ = ["EXPERIMENTS", "run_experiment"]
 
 EXPERIMENTS = {
-    "fig1": "a wide network learns low frequencies first, as the LFP model predicts",
-    "fig2a": "the initialisation chooses between a linear and a cubic spline",
-    "fig2b": "low frequencies come first on CIFAR-10",
-    "fig3": "the LFP model predicts what a network learns",
-    "fig4": "parity is fitted, and does not generalise",
+    "fig1": "a network learns sin x before sin 5x",
+    "fig2a": "parity is fitted, and does not generalise",
+    "fig2b": "CIFAR-10 is low in frequency, and generalises",
+    "fig3": "the initialisation chooses between a cubic and a linear spline",
+    "fig4": "the LFP model predicts what a network makes of XOR",
     "bound": "the test error follows the FP-energy of the target",
     "width": "the gap between network and LFP model closes with width",
     "trees": "random AND/OR trees generalise without an optimizer",

@@ -1,7 +1,7 @@
 """The chain of layers that a user has listed."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import reduce
 
@@ -46,11 +46,11 @@ def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:
 class InnerLayers:
     """Listed layers of ``model``, starting from the state that reaches the first of them in ``forward``.
 
-    Where ``forward`` is None or never calls that layer, the inputs themselves are the first state.
+    Where ``forward`` cannot run on the inputs or never calls that layer, the inputs themselves are the first state.
     """
 
     layers: list[Layer]
-    forward: Callable[[Tensor], Tensor] | None
+    forward: Callable[[Tensor], Tensor]
     model: nn.Module
 
     def layer_chain(self, x: Tensor) -> LayerChain:
@@ -83,10 +83,11 @@ class InnerLayers:
             if isinstance(state := output[0] if isinstance(output, tuple) else output, Tensor):
                 seen["leaving"] = state.clone()
 
-        if self.forward is not None and self.layers and isinstance(self.layers[0], nn.Module):
+        if self.layers and isinstance(self.layers[0], nn.Module):
             with ExitStack() as hooks:
                 hooks.enter_context(self.layers[0].register_forward_pre_hook(enter))
                 if isinstance(self.layers[-1], nn.Module):
                     hooks.enter_context(self.layers[-1].register_forward_hook(leave))
-                self.forward(x.clone())
+                with suppress(ValueError, RuntimeError):
+                    self.forward(x.clone())
         return seen.get("entering"), seen.get("leaving")

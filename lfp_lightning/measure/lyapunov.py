@@ -189,9 +189,15 @@ def measuring(network: Network, x: Tensor) -> Iterator[None]:
     else:  # A module, a method of one, or an object that holds one.
         members = [network, getattr(network, "__self__", None), *getattr(network, "__dict__", {}).values()]
     modules = nn.ModuleList(dict.fromkeys(member for member in members if isinstance(member, nn.Module)))
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        with same_noise(x), untouched(modules), differentiable(modules or None):
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(x.device.type, enabled=False),
+        same_noise(x),
+        untouched(modules),
+        differentiable(modules or None),
+    ):
+        yield
 
 
 def chain_for(network: Network, x: Tensor) -> LayerChain:

@@ -1,7 +1,7 @@
 """A record of the torch operations that lead from a model's input to its output, which can be replayed in pieces.
 
 Recording a real call, rather than reading the module tree, sees functional activations, reshapes, skip connections and
-the branches that Python took. Shapes and masks are recorded as they were, so a tape serves only the batch it was made on.
+the branches that Python took. Shapes and masks are recorded as they were, so a tape serves only its own batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -86,9 +86,8 @@ class Tape(TorchFunctionMode):
         inputs = _tensors(arguments)
         reads = [self._slots[tensor] for tensor in inputs if tensor in self._slots]
         constants = [tensor for tensor in inputs if tensor not in self._slots]
-        parameters = [
-            p for c in constants for p in ([c] if isinstance(c, nn.Parameter) else self._made_from.get(c, ()))
-        ]
+        origins = ([c] if isinstance(c, nn.Parameter) else self._made_from.get(c, ()) for c in constants)
+        parameters = list(dict.fromkeys(parameter for origin in origins for parameter in origin))
         if reads:
             # A replay must never write into a tensor that is not its own, which may be one of the model's buffers.
             self._replayable &= not any(output is constant for output in outputs for constant in constants)

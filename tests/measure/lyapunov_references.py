@@ -1,6 +1,7 @@
 """Plain dense float64 versions of the Lyapunov measurements, and small networks to try them on."""
 
 import copy
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 def gaussian_layers(widths, gain=1.0, activation=nn.Tanh, bias_std=0.0, seed=0):
     generator = torch.Generator().manual_seed(seed)
     layers = []
-    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
+    for fan_in, fan_out in pairwise(widths):
         linear = nn.Linear(fan_in, fan_out)
         linear.weight.data.normal_(0, gain / fan_in**0.5, generator=generator)
         linear.bias.data.normal_(0, bias_std, generator=generator)

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def test_qr_matches_a_plain_loop(wrap):
 def test_singular_values_further_apart_than_float64_reaches(size, k):
     rates = torch.tensor([3.0, 2.999, -2.0, -2.001] + [-6.0] * (size - 4), dtype=torch.float64)
     bases = torch.linalg.qr(inputs(100, size, size).double()).Q
-    matrices = [after @ rates.exp().diag() @ before.T for before, after in zip(bases, bases[1:], strict=False)]
+    matrices = [after @ rates.exp().diag() @ before.T for before, after in pairwise(bases)]
     layers = [lambda state, matrix=matrix: state @ matrix.T for matrix in matrices]
     spectrum = lyapunov_exponents(layers, torch.zeros(1, size, dtype=torch.float64), k=k)
     torch.testing.assert_close(spectrum.exponents, rates[:k], rtol=0, atol=1e-6)
