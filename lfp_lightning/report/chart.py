@@ -24,7 +24,7 @@ class Series:
 
     Attributes:
         error: The half-width of a band around ``y``.
-        compared: Whether a report on several runs overlays this curve from each.
+        compared: The title under which a report on several runs overlays this curve from each, or None.
     """
 
     label: str
@@ -33,7 +33,7 @@ class Series:
     color: str
     stroke: Stroke = "solid"
     error: np.ndarray | None = None
-    compared: bool = False
+    compared: str | None = None
 
     @property
     def moves_sideways(self) -> bool:

@@ -4,20 +4,18 @@ import base64
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lfp_lightning import __version__
 from lfp_lightning.record import Record
-from lfp_lightning.report import interactive
+from lfp_lightning.report import interactive, side_by_side
 from lfp_lightning.report.axis import StepAxis
 from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.contents import OWN_METRICS, Contents
-from lfp_lightning.report.interpret import findings, summary, training
+from lfp_lightning.report.interpret import findings, training
 from lfp_lightning.report.interpret.finding import Finding
 from lfp_lightning.report.run import Run
-from lfp_lightning.report.wording import number
 
 _FRAME_BYTES = 2_500_000  # for all that moves; Plotly itself takes under 5 MB
 _MOST_STOPS = 150
@@ -71,11 +69,10 @@ def write_report(runs: Run | Iterable[Run], path: str | Path) -> Path:
         lstrip_blocks=True,
     )
     environment.filters["specification"] = lambda chart: interactive.specification(chart, stops)
-    environment.filters["cell"] = lambda value: value if isinstance(value, str) else number(value)
     page = environment.get_template("page.html").render(
         runs=[(run, _sections(run, contents)) for run in contents.runs],
         overlays=contents.overlays,
-        compared=_side_by_side(contents.runs),
+        tables=_tables(contents.runs),
         stops=stops,
         stop_labels=_stop_labels(contents.runs, stops),
         plotly=get_plotlyjs(),
@@ -85,6 +82,12 @@ def write_report(runs: Run | Iterable[Run], path: str | Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")
     return path
+
+
+def _tables(runs: list[Run]) -> dict[str, side_by_side.Rows]:
+    if len(runs) == 1:
+        return {}
+    return {"Settings that differ": side_by_side.differing_settings(runs), "Results": side_by_side.results(runs)}
 
 
 def _stops(contents: Contents) -> list[int]:
@@ -134,10 +137,3 @@ def _method(record: Record) -> str | None:
         return None
     chosen = "the formula" if record.context.get("method") == "lfp" else "a twin"
     return f"This run has {chosen}. {record.context['reason']}"
-
-
-def _side_by_side(runs: list[Run]) -> dict[str, list[Any]]:
-    """Each summary key's value in each run, or a dash."""
-    values = [{**summary(run.records), **run.metrics} for run in runs]
-    keys = sorted({key for run in values for key in run})
-    return {key: [run.get(key, "–") for run in values] for key in keys}

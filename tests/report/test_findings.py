@@ -40,6 +40,12 @@ def test_the_lead_of_low_frequencies_is_a_lower_bound():
     assert order.text == "Low frequencies came first: frequency 5 took at least 20 times as many steps as frequency 1."
 
 
+def test_readings_too_sparse_for_an_order_give_advice_instead():
+    found = by_key(spectrum_record([0, 5000]))
+    assert "spectrum/low_first_share" not in found
+    assert 'schedule="log"' in found["spectrum/learned"].advice
+
+
 def test_a_reversed_order_is_reported_as_such():
     assert by_key(spectrum_record(times=(520, 12)))["spectrum/low_first_share"].text.startswith("High frequencies")
 
@@ -87,12 +93,24 @@ def test_following_the_theory():
 def test_leaving_the_theory_says_when_and_where():
     left = by_key(lfp_record(gap=lambda step: step / 3000, drift=lambda step: 0.5))["lfp/max_gap"]
     assert "left the linear theory between steps 100 and 200" in left.text
-    assert "most of all at frequency 5" in left.text
+    assert "frequency 5 was furthest off" in left.text
     assert left.values["lfp/left_by_step"] == 200
 
 
 def test_a_gap_without_drift_is_put_down_to_width():
     assert by_key(lfp_record(gap=lambda step: 0.2))["lfp/max_gap"].advice.startswith("Widen")
+
+
+def test_a_network_that_stood_still_is_not_said_to_follow_the_theory():
+    record = lfp_record([0, 100])
+    record.history[1]["fit"] = record.history[0]["fit"] + 1e-3
+    assert "says nothing of the theory" in by_key(record)["lfp/max_gap"].text
+
+
+def test_a_prediction_that_diverged_leaves_no_final_gap():
+    values = summary([lfp_record(gap=lambda step: 0.01 if step < 150 else math.nan)])
+    assert values["lfp/diverged_by_step"] == 200
+    assert "lfp/final_gap" not in values
 
 
 def test_agreement_at_step_zero_is_no_finding():

@@ -56,8 +56,15 @@ def test_a_long_run_stays_under_10_mb_and_keeps_its_spikes(tmp_path):
 def test_runs_with_different_schedules_are_overlaid_at_their_own_steps():
     schedules = {"sparse": [0, 1000], "dense": [0, 3, 30, 300]}
     page = page_of(*(Run(name, [spectrum_record(steps)]) for name, steps in schedules.items()))
-    overlay = charts_in(page)["spectrum-peak_errors-Frequency 5"]["data"]
+    overlay = charts_in(page)["spectrum-Error at frequency 5"]["data"]
     assert {trace["name"]: unpacked(trace["customdata"]).tolist() for trace in overlay} == schedules
+
+
+def test_a_comparison_lists_the_settings_that_differ_as_they_were_typed():
+    config = "model:\n  class_path: Net\n  init_args: {{lr: {}, width: 8}}\n"
+    page = page_of(*(Run(rate, [], config=config.format(rate)) for rate in ("1e-3", "0.10")))
+    assert '<th scope="row">model.lr</th><td>1e-3</td><td>0.10</td>' in page
+    assert "model.width" not in page
 
 
 def test_two_instances_of_a_callback_and_two_runs_of_one_name_are_told_apart():

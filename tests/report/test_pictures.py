@@ -97,7 +97,10 @@ def test_names_are_not_parsed_as_formulae_or_hidden():
 
 
 def test_pdf_files_stay_in_their_folder_whatever_the_names(tmp_path):
-    runs = [Run(name, [Record("../up", history=[{"step": 0, "epoch": 0, "a/b": 1.0}])]) for name in ("x?", "x*")]
+    runs = [
+        Run(name, [Record("../up", history=[{"step": s, "epoch": 0, "a/b": 1.0} for s in (0, 1)])])
+        for name in ("x?", "x*")
+    ]
     paths = save_figures(runs, tmp_path / "figures")
     assert len(paths) == 3  # one for each run, and their overlay
     assert set(paths) == set((tmp_path / "figures").iterdir())

@@ -32,8 +32,8 @@ def charts(record: Record) -> Iterator[Chart]:
         parts.step_axis(record),
         parts.percent_axis("Relative size"),
         [
-            parts.curve(record, "gap", "Gap", style.NETWORK, scale=100),
-            parts.curve(record, "kernel_drift", "Kernel drift", style.SERIES[2], scale=100),
+            parts.percent_curve(record, "gap", "Gap", style.NETWORK, "Gap to the prediction"),
+            parts.percent_curve(record, "kernel_drift", "Kernel drift", style.SERIES[2]),
         ],
         [limit],
     )
@@ -44,5 +44,5 @@ def charts(record: Record) -> Iterator[Chart]:
         "network leaves its prediction.",
         parts.step_axis(record),
         parts.percent_axis("Gap"),
-        parts.peak_curves(record, "frequency_gap"),
+        parts.peak_curves(record, "frequency_gap", "Gap"),
     )

@@ -17,7 +17,7 @@ _NAMED_UP_TO = 16  # layers whose names fit under an axis
 def charts(record: Record) -> Iterator[Chart]:
     yield from _exponents(record)
     yield from _layer_growth(record)
-    dead = parts.curve(record, "dead_fraction", "Dead inputs", style.NETWORK, scale=100)
+    dead = parts.percent_curve(record, "dead_fraction", "Dead inputs", style.NETWORK)
     if np.any(dead.y > 0):
         yield Chart(
             "dead_inputs",
@@ -36,7 +36,7 @@ def _exponents(record: Record) -> Iterator[Chart]:
     error_steps, errors = column(record, "standard_error")
     band = errors[:, 0] if np.array_equal(steps, error_steps) else None
     top, *others = parts.evenly(exponents.shape[1], 1 + len(style.SERIES))
-    series = [Series("Top exponent", steps, exponents[:, top], style.NETWORK, error=band, compared=True)]
+    series = [Series("Top exponent", steps, exponents[:, top], style.NETWORK, error=band, compared="Top exponent")]
     series += [
         Series(f"Exponent {index + 1}", steps, exponents[:, index], color)
         for index, color in zip(others, style.SERIES, strict=False)
@@ -78,7 +78,12 @@ def _layer_growth(record: Record) -> Iterator[Chart]:
         "growth_by_layer",
         "Growth in each layer",
         "A layer above zero amplifies a small change to the input, and one below zero damps it. The top exponent is "
-        "the mean of these values.",
+        "the mean of these values."
+        + (
+            " The curve ends where the signal dies."
+            if np.isneginf(as_array(readings[-1]["layer_growth"])).any()
+            else ""
+        ),
         Axis("Layer", names=names) if named else Axis("Layer, counted from the input", whole=True),
         Axis("Growth (natural log)"),
         series,

@@ -28,21 +28,21 @@ def step_axis(record: Record) -> StepAxis:
     return StepAxis.over(steps_of(record.history), int(length) if length > 1 and length % 1 == 0 else None)
 
 
-def curve(record: Record, key: str, label: str, color: str, scale: float = 1.0) -> Series:
-    """A scalar over training."""
+def percent_curve(record: Record, key: str, label: str, color: str, compared: str | None = None) -> Series:
+    """A fraction over training, in percent."""
     steps, values = column(record, key)
-    return Series(label, steps, scale * values, color, compared=True)
+    return Series(label, steps, 100 * values, color, compared=compared or label)
 
 
-def peak_curves(record: Record, key: str) -> list[Series]:
+def peak_curves(record: Record, key: str, quantity: str) -> list[Series]:
     """A relative quantity at the target's peaks over training, in percent: as many peaks as there are colours."""
     steps, values = column(record, key)
     if not len(steps):
         return []
-    labels = peak_labels(record, values.shape[1])
+    names = [in_words(label) for label in peak_labels(record, values.shape[1])]
     return [
-        Series(capitalised(in_words(labels[peak])), steps, 100 * values[:, peak], color, compared=True)
-        for peak, color in zip(evenly(len(labels), len(style.SERIES)), style.SERIES, strict=False)
+        Series(capitalised(names[peak]), steps, 100 * values[:, peak], color, compared=f"{quantity} at {names[peak]}")
+        for peak, color in zip(evenly(len(names), len(style.SERIES)), style.SERIES, strict=False)
     ]
 
 

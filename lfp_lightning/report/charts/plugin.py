@@ -31,7 +31,7 @@ def _value_axis(key: str, values: np.ndarray) -> Axis:
 
 def _scalar(record: Record, key: str) -> Chart:
     steps, values = column(record, key)
-    series = Series(key, steps, values.ravel(), style.NETWORK, compared=True)
+    series = Series(key, steps, values.ravel(), style.NETWORK, compared=key)
     return Chart(
         f"{key}_over_training", f"{key} over training", "", parts.step_axis(record), _value_axis(key, values), [series]
     )

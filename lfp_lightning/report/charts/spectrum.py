@@ -31,19 +31,19 @@ def charts(record: Record) -> Iterator[Chart]:
         "position of a wave; 100% is what an output without that wave scores.",
         parts.step_axis(record),
         parts.percent_axis("Relative error"),
-        parts.peak_curves(record, "error"),
+        parts.peak_curves(record, "error", "Error"),
         [Level(f"Learned ({100 * threshold:g}%)", 100 * threshold, style.REFERENCE)],
     )
     yield Chart(
         "low_and_high_errors",
         "Error in the smooth part and in the fine detail",
-        "The smooth part is the function averaged over neighbouring inputs, and the fine detail is the rest. "
-        "Most networks fit the smooth part first.",
+        "The smooth part (low frequencies) is the function averaged over neighbouring inputs, and the fine detail "
+        "(high frequencies) is the rest. Most networks fit the smooth part first.",
         parts.step_axis(record),
         Axis("Relative error (%)", from_zero=True),
         [
-            parts.curve(record, "low_error", "Smooth part (low frequencies)", style.SERIES[0], scale=100),
-            parts.curve(record, "high_error", "Fine detail (high frequencies)", style.SERIES[1], scale=100),
+            parts.percent_curve(record, "low_error", "Smooth part", style.SERIES[0], "Error in the smooth part"),
+            parts.percent_curve(record, "high_error", "Fine detail", style.SERIES[1], "Error in the fine detail"),
         ],
     )
 

@@ -18,7 +18,7 @@ def charts(run: Run) -> Iterator[Chart]:
         # A split keeps its colour from chart to chart, unless two curves would share it.
         colors = [style.SERIES[split] for split in splits] if len(set(splits)) == len(splits) else style.SERIES
         series = [
-            Series(name, steps, scale * values, color, compared=True)
+            Series(name, steps, scale * values, color, compared=name)
             for (name, steps, values), color in zip(curves, colors, strict=False)
         ]
         if not series:

@@ -13,42 +13,54 @@ _DRIFT_LIMIT = 0.05  # below this, the change of the kernel is too small to expl
 
 
 def findings(record: Record) -> Iterator[Finding]:
-    readings = [reading for reading in having(record, "gap") if np.isfinite(reading["gap"])]
-    # Network and prediction start from the same function, so their agreement at step 0 shows nothing.
-    if not readings or readings[-1]["step"] == 0:
-        return
-    gaps = stack(readings, "gap")
-    closed_form = record.context.get("method") == "lfp"
-    source = "the LFP formula" if closed_form else "its linearised twin"
-    details: dict[str, float | str] = {"final_gap": float(gaps[-1])}
     drift = _drift(record)
-
-    if gaps.max() <= GAP_LIMIT:
-        text = (
-            f"The network followed the linear theory: up to step {readings[-1]['step']:,}, its largest gap to {source} "
-            f"was {percent(gaps.max())}."
-        )
-        if _stood_still(record):
-            text = f"The network's output did not move, so its gap of {percent(gaps.max())} says nothing of the theory."
-        yield Finding("max_gap", text, float(gaps.max()), details=details)
-    else:
-        index = int(np.argmax(gaps > GAP_LIMIT))
-        left = readings[index]
-        text = (
-            f"The network left the linear theory {when(readings[index - 1]['step'] if index else None, left['step'])}, "
-            f"when its gap to {source} passed {percent(GAP_LIMIT)}{_where(record, left)}. "
-            f"At step {readings[-1]['step']:,} the gap is {percent(gaps[-1])}."
-        )
-        details["left_by_step"] = left["step"]
-        yield Finding("max_gap", text, float(gaps.max()), advice=_remedy(closed_form, drift), details=details)
-
+    yield from _gap(record, drift)
+    yield from _divergence(record)
     if drift is not None:
         step, value = drift
         meaning = "have changed" if value > _DRIFT_LIMIT else "stayed as they were"
+        text = f"The network's features {meaning}: its tangent kernel drifted by {percent(value)} up to step {step:,}."
+        yield Finding("final_kernel_drift", text, value)
+
+
+def _gap(record: Record, drift: tuple[int, float] | None) -> Iterator[Finding]:
+    readings = [reading for reading in having(record, "gap") if np.isfinite(reading["gap"])]
+    # Network and prediction start from the same function, so their agreement at step 0 shows nothing.
+    if not readings or (last := readings[-1]["step"]) == 0:
+        return
+    gaps = stack(readings, "gap")
+    largest, closed_form = float(gaps.max()), record.context.get("method") == "lfp"
+    source = "the LFP formula" if closed_form else "its linearised twin"
+    details = {"final_gap": float(gaps[-1])} if readings[-1] is record.history[-1] else {}
+    advice = None
+    if largest > GAP_LIMIT:
+        index = int(np.argmax(gaps > GAP_LIMIT))
+        left, before = readings[index], readings[index - 1]["step"] if index else None
+        text = (
+            f"The network left the linear theory {when(before, left['step'])}, when its gap to {source} passed "
+            f"{percent(GAP_LIMIT)}. {_where(record, left)}At step {last:,} the gap is {percent(gaps[-1])}."
+        )
+        details["left_by_step"], advice = left["step"], _remedy(closed_form, drift)
+    elif _stood_still(record):
+        text = f"The network's output hardly moved, so its gap of {percent(largest)} says nothing of the theory."
+    else:
+        text = (
+            f"The network followed the linear theory: up to step {last:,}, its largest gap to {source} was "
+            f"{percent(largest)}."
+        )
+    yield Finding("max_gap", text, largest, advice=advice, details=details)
+
+
+def _divergence(record: Record) -> Iterator[Finding]:
+    steps, gaps = column(record, "gap")
+    if len(gaps) and np.isnan(gaps[-1]):
+        index = int(np.isnan(gaps).argmax())
         yield Finding(
-            "final_kernel_drift",
-            f"Its features {meaning}: the tangent kernel drifted by {percent(value)} up to step {step:,}.",
-            value,
+            "diverged_by_step",
+            f"The prediction diverged {when(int(steps[index - 1]) if index else None, int(steps[index]))}, so there "
+            "is no gap from then on.",
+            int(steps[index]),
+            advice="Lower the learning rate if you need the prediction: it is unstable in the linear theory.",
         )
 
 
@@ -59,16 +71,22 @@ def _drift(record: Record) -> tuple[int, float] | None:
 
 
 def _stood_still(record: Record) -> bool:
-    readings = having(record, "fit")
-    return len(readings) > 1 and np.array_equal(as_array(readings[0]["fit"]), as_array(readings[-1]["fit"]))
+    """A network that stays where it started cannot get far from any prediction."""
+    readings, target = having(record, "fit"), record.context.get("fit_target")
+    if len(readings) < 2 or target is None:
+        return False
+    first, last = stack([readings[0], readings[-1]], "fit")
+    spread = as_array(target).std() or 1  # The probability of the true class should be 1 everywhere.
+    return bool(np.sqrt(np.mean((last - first) ** 2)) < GAP_LIMIT * spread)
 
 
 def _where(record: Record, reading: Reading) -> str:
     """Which of several frequencies carried the largest gap."""
     gaps = as_array(reading.get("frequency_gap", []))
-    if len(gaps) < 2 or not np.isfinite(gaps).all():
+    if len(gaps) < 2 or not np.isfinite(gaps).all() or gaps.max() <= GAP_LIMIT:
         return ""
-    return f", most of all at {in_words(peak_labels(record, len(gaps))[gaps.argmax()])} ({percent(gaps.max())})"
+    name = in_words(peak_labels(record, len(gaps))[gaps.argmax()])
+    return f"Of the target's main waves, {name} was furthest off, by {percent(gaps.max())}. "
 
 
 def _remedy(closed_form: bool, drift: tuple[int, float] | None) -> str:

@@ -21,6 +21,10 @@ from lfp_lightning.report.readings import (
 )
 from lfp_lightning.report.wording import in_words, listed, on_probe, percent, when
 
+_READ_MORE_OFTEN = (
+    'Read more often, with schedule="log", to see the order: several frequencies were learned between the first two '
+    "readings."
+)
 _CLEAR_DIFFERENCE = 0.02  # in relative error; a smaller change or lead is not called one
 
 
@@ -88,11 +92,13 @@ def _learned(record: Record, peaks: list[_Peak]) -> Iterator[Finding]:
     }
     if len(learned) == len(peaks):
         details |= {"all_learned_by_step": max(at for _, at in learned), "not_learned": 0}
+    unordered = sum(peak.before == 0 and at > 1 for peak, at in learned) > 1
     yield Finding(
         "learned",
         f"Learned to within {percent(threshold)}{on_probe(record)}: "
         f"{listed([f'{peak.name} {when(peak.before, at)}' for peak, at in learned])}.",
         len(learned),
+        advice=_READ_MORE_OFTEN if unordered else None,
         details=details,
     )
 
