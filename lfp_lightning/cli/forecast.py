@@ -19,11 +19,14 @@ def main(argv: list[str]) -> int:
     if file is None and not (arguments.preset or passed_on):
         raise ValueError("Say what to forecast: a CSV or NPZ file, --preset NAME, or --config FILE.")
 
+    from lfp_lightning.data import TableData
     from lfp_lightning.forecast import forecast
     from lfp_lightning.forecast.saving import save_forecast
     from lfp_lightning.runs import new_run_dir
 
     settings = _settings(file, arguments, passed_on)
+    if isinstance(settings.datamodule, TableData):
+        print(settings.datamodule)
     config = settings.as_dict()
     spectrum = (config.get("spectrum") or {}).get("init_args", {})
     options = {key: spectrum[key] for key in ("frequencies", "basis", "direction") if key in spectrum}

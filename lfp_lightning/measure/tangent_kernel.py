@@ -10,6 +10,7 @@ from lfp_lightning.measure.modes import differentiable, untouched
 _MAX_JACOBIAN_ENTRIES = 2**25
 _MAX_VMAP_ENTRIES = 2**22
 _ROWS_PER_PASS = 512
+_MIN_SIDE_FOR_SYMMETRY = 256
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 _Parameters = dict[str, nn.Parameter]
@@ -97,7 +98,11 @@ class _Gram:
         """From features ``(points, copies, size)`` to ``(n, copies, m, copies)``."""
         features = features.to(self._sum.dtype)
         left, right = features[: self._n], features[self._start :]
-        return (left.flatten(0, 1) @ right.flatten(0, 1).T).view(*left.shape[:2], *right.shape[:2])
+        rows, shape = left.flatten(0, 1), (*left.shape[:2], *right.shape[:2])
+        if not self._start and rows.is_cpu and min(rows.shape) >= _MIN_SIDE_FOR_SYMMETRY and rows.element_size() >= 4:
+            array = rows.numpy()  # numpy computes only half of a symmetric product, and torch all of it
+            return torch.from_numpy(array @ array.T).view(shape)
+        return (rows @ right.flatten(0, 1).T).view(shape)
 
     def add_jacobian(self, jacobian: Tensor) -> None:
         self._sum += self._products(jacobian)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import scipy.sparse.linalg
@@ -140,42 +141,58 @@ def matrix_product(block: Block, x: Tensor, centres: Tensor) -> Product:
 class LineProduct(Product):
     """``K = constant + bilinear·xx′ + linear·|x − x′| + cubic·|x − x′|³`` on a line, in O(n + m) by prefix sums.
 
-    ``|x − c|^p`` is ``sign(x − c)·(x − c)^p`` for odd p, a polynomial in c on either side of x. So four running sums
-    of ``α cᵏ`` over the sorted centres give every row.
+    For odd p, ``|x − c|^p = 2 (x − c)₊^p − (x − c)^p``, and each side is a polynomial in c. So four running sums of
+    ``α cᵏ`` over the sorted centres give every row. They advance a stretch at a time, which stays in the cache.
     """
+
+    _STRETCH = 2**14
 
     def __init__(
         self, x: Tensor, centres: Tensor, *, constant: float, bilinear: float, linear: float, cubic: float
     ) -> None:
-        self._centres, self._order = centres[:, 0].sort()
-        self._x, order = (self._centres, self._order) if x is centres else x[:, 0].sort()
-        self._rank = order.argsort()
-        # With the centres as queries, the running sums already line up: a centre adds nothing at its own place.
-        self._below = None if x is centres else torch.searchsorted(self._centres, self._x)
         self._constant, self._bilinear, self._linear, self._cubic = constant, bilinear, linear, cubic
+        knots, order = centres[:, 0].sort()
+        self._x, x_order = (knots, order) if x is centres else x[:, 0].sort()
+        self._rank = x_order.argsort()
+        # The last centre at or below each point. With the centres as the points, the running sums already line up.
+        last = torch.arange(len(x), device=x.device) if x is centres else torch.searchsorted(knots, self._x) - 1
+        starts = range(0, len(knots), self._STRETCH)
+        edges = [*torch.searchsorted(last, last.new_tensor(starts)).tolist(), len(x)]
+        self._stretches = [
+            (
+                order[start : start + self._STRETCH],
+                knots[start : start + self._STRETCH],
+                slice(low, high),
+                slice(None) if x is centres else last[low:high] - start,
+            )
+            for start, (low, high) in zip(starts, pairwise(edges), strict=True)
+        ]
 
     def __call__(self, alpha: Tensor) -> Tensor:
-        return torch.stack([self._column(column) for column in alpha.T], dim=1)
+        columns = [self._column(column) for column in alpha.T]
+        return columns[0][:, None] if len(columns) == 1 else torch.stack(columns, dim=1)
 
     def _column(self, alpha: Tensor) -> Tensor:
-        x, cubic = self._x, self._cubic
-        moment = alpha.index_select(0, self._order)
-        # Horner's rule in x over the signed sums Sₖ = Σ sign(x − c) α cᵏ, which are kept halved.
-        s0, total0 = self._signed_sum(moment)
-        s1, total1 = self._signed_sum(moment.mul_(self._centres))
-        result = (s0 * x).add_(s1, alpha=-3).mul_(x)
-        result.add_(self._signed_sum(moment.mul_(self._centres))[0], alpha=3).mul_(x)
-        result.sub_(self._signed_sum(moment.mul_(self._centres))[0]).mul_(2 * cubic)
-        result.add_(s0.mul_(x).sub_(s1), alpha=2 * self._linear)
-        result.addcmul_(x, total1, value=self._bilinear).add_(self._constant * total0)
+        result, totals = torch.zeros_like(self._x), alpha.new_zeros(4)
+        for order, knots, points, last in self._stretches:
+            sums = alpha.new_empty(4, len(order))
+            torch.index_select(alpha, 0, order, out=sums[0])
+            for lower, higher in pairwise(sums):
+                torch.mul(lower, knots, out=higher)
+            sums[:, 0] += totals
+            totals = sums.cumsum_(1)[:, -1]
+            self._add_powers(result[points], self._x[points], sums[:, last], 2.0)
+        for x, part in zip(self._x.split(self._STRETCH), result.split(self._STRETCH), strict=True):
+            self._add_powers(part, x, totals, -1.0)
+            part.addcmul_(x, totals[1], value=self._bilinear).add_(totals[0], alpha=self._constant)
         return result.index_select(0, self._rank)
 
-    def _signed_sum(self, moment: Tensor) -> tuple[Tensor, Tensor]:
-        running = moment.cumsum(0)
-        total = running[-1].clone()
-        if self._below is not None:
-            running = torch.where(self._below > 0, running[self._below - 1], 0.0)
-        return running.sub_(total / 2), total
+    def _add_powers(self, result: Tensor, x: Tensor, sums: Tensor, factor: float) -> None:
+        """Add ``factor · Σ α (linear (x − c) + cubic (x − c)³)``, given ``sums[k] = Σ α cᵏ``, by Horner's rule."""
+        first = (x * sums[0]).sub_(sums[1])
+        result.add_(first, alpha=factor * self._linear)
+        third = first.sub_(sums[1], alpha=2).mul_(x).add_(sums[2], alpha=3).mul_(x).sub_(sums[3])
+        result.add_(third, alpha=factor * self._cubic)
 
 
 def largest_eigenvalue(product: Callable[[Tensor], Tensor], size: int, device: torch.device) -> float:

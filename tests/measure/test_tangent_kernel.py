@@ -79,12 +79,13 @@ def test_equals_the_dense_jacobian_product_and_leaves_the_model_alone(name):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_slicing_for_memory_changes_nothing(monkeypatch):
+def test_the_paths_for_large_sizes_change_nothing(monkeypatch):
     torch.manual_seed(0)
     model, x = MODELS["convolution"](), torch.randn(7, 4)
     whole = tangent_kernel(model, x, dtype=torch.float64)
     monkeypatch.setattr(module, "_MAX_JACOBIAN_ENTRIES", 35)
     monkeypatch.setattr(module, "_ROWS_PER_PASS", 3)
+    monkeypatch.setattr(module, "_MIN_SIDE_FOR_SYMMETRY", 2)
     assert whole.dtype == torch.float64
     torch.testing.assert_close(tangent_kernel(model, x), whole.float())
 

@@ -17,7 +17,8 @@ KERNEL = TwoLayerKernel(1.0, 2.0, 1.5)
 
 @pytest.mark.parametrize("square", [True, False])
 @pytest.mark.parametrize("d", [1, 3])
-def test_products_equal_the_plain_matrix(d, square):
+def test_products_equal_the_plain_matrix(d, square, monkeypatch):
+    monkeypatch.setattr(LineProduct, "_STRETCH", 64)
     centres = ball(600, d).round(decimals=2)  # with ties on a line
     x = centres if square else ball(530, d, seed=1, radius=1.4)
     alpha, rows = ball(600, 2, seed=2), torch.tensor([5, 5, 300, 1])

@@ -1,0 +1,78 @@
+import csv
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lfp_lightning.cli import main
+from lfp_lightning.cli.fit_settings import FitSettings
+
+T = (np.arange(40) + 0.5) * (2 * math.pi / 40)
+HEIGHT = np.sin(T) + np.sin(4 * T)
+
+
+def forecast(*words):
+    assert main(["forecast", *words, "--run_dir", "out"]) == 0
+    return json.loads(Path("out/summary.json").read_text(encoding="utf-8"))
+
+
+def function_table():
+    with Path("out/function.csv").open(encoding="utf-8") as file:
+        names, *rows = csv.reader(file)
+    return names, np.array(rows, dtype=float)
+
+
+def test_a_preset_prints_its_table_and_writes_a_config_that_trains_the_same(capsys):
+    summary = forecast("--preset", "synthetic", "--momentum", "0.5", "--model.width", "512")
+    low, high = (row["step"] for row in summary["frequencies"])
+    assert 10 * low < high
+    assert f" {high:,}\n" in capsys.readouterr().out
+    assert Path("out/forecast.png").stat().st_size > 10_000
+    model = FitSettings(["--config", "out/config.yaml"]).model
+    assert (model.lr, model.momentum, model.width) == (summary["lr"], 0.5, 512)
+
+
+@pytest.mark.parametrize("options", [[], ["--standardize"]])
+def test_a_csv_gives_the_function_in_its_own_units(options):
+    rows = [f"{10 + h:.8f};{t:.8f}".replace(".", ",") for t, h in zip(T, HEIGHT, strict=True)]
+    Path("wave.csv").write_text("\n".join(["höhe;t", *rows]), encoding="utf-8")
+    summary = forecast("wave.csv", "--target", "höhe", *options)
+    unit = T.std() if options else 1
+    assert (summary["method"], summary["points"]) == ("lfp", 40)
+    assert [row["frequency"] / unit for row in summary["frequencies"]] == pytest.approx([1, 4], rel=1e-3)
+    names, table = function_table()
+    assert names == ["t", "höhe"]
+    assert table[:, 1] == pytest.approx(np.interp(table[:, 0], T, 10 + HEIGHT), abs=1e-3)
+
+
+def test_an_npz_with_classes_and_another_model():
+    np.savez("points.npz", x=T[:, None] - math.pi, y=(np.sin(T) > 0).astype(int))
+    words = "--model MLP --model.hidden [32] --data.task classification --frequencies 1 --max_steps 200"
+    summary = forecast("points.npz", *words.split())
+    assert (summary["method"], summary["loss"]) == ("empirical", "cross_entropy")
+    names, table = function_table()
+    assert names[1:] == ["P(0)", "P(1)"]
+    assert table[0, 2] > 0.9 > 0.1 > table[-1, 2]
+
+
+def test_too_high_a_rate_is_an_answer_and_not_a_config():
+    assert not forecast("--preset", "synthetic", "--lr", "1")["converges"]
+    assert [path.name for path in Path("out").iterdir()] == ["summary.json"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Say what to forecast"),
+        ("missing.csv", "no file"),
+        ("--preset synthetic --target y", "belongs to a file"),
+        ("--preset synthetic --threshold 10", "between 0 and 1"),
+        ("--preset synthetic --optimizer Adam", "no --optimizer"),
+    ],
+)
+def test_bad_input_gets_a_message_and_leaves_nothing(words, message, capsys):
+    assert main(["forecast", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("runs").exists()
