@@ -1,5 +1,7 @@
 """The description of a chart, which matplotlib and Plotly both draw."""
 
+import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +13,7 @@ from lfp_lightning.report.readings import as_array
 
 Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots"]
 _LARGEST = 1e36  # a diverging run passes this, and the page holds 32-bit floats
+_LABEL_CHARACTERS = 36
 _MARKED_UP_TO = 32  # points on a line that are few enough to show one by one
 
 
@@ -93,6 +96,13 @@ class Chart:
     levels: Sequence[Level] = ()
     heatmap: Heatmap | None = None
     frame_steps: Sequence[int] = ()
+
+    @property
+    def y_label(self) -> str:
+        """Broken into lines that fit a chart's height, before the unit if it has one."""
+        if len(self.y.label) <= _LABEL_CHARACTERS:
+            return self.y.label
+        return "\n".join(textwrap.fill(part, _LABEL_CHARACTERS) for part in re.split(r" (?=\()", self.y.label))
 
     def points(self, series: Series, frame: int = -1) -> tuple[np.ndarray, np.ndarray]:
         """The points of a series, with NaN for those that the vertical axis cannot show."""

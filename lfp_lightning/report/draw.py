@@ -48,8 +48,9 @@ def draw_on(axes: Axes, chart: Chart) -> None:
         axes.set_xlim(limits)
     if limits := chart.limits("y"):
         axes.set_ylim(limits)
-    _label(axes.xaxis, chart.x)
-    _label(axes.yaxis, chart.y)
+    axes.set(xlabel=_literal(chart.x.label), ylabel=_literal(chart.y_label))
+    _set_ticks(axes.xaxis, chart.x)
+    _set_ticks(axes.yaxis, chart.y)
 
 
 def draw_png(png: bytes) -> Figure:
@@ -75,8 +76,7 @@ def _set_scales(axes: Axes, chart: Chart) -> None:
         axes.set_yscale("log")
 
 
-def _label(drawn: DrawnAxis, axis: Axis | StepAxis) -> None:
-    drawn.set_label_text(_literal(axis.label))
+def _set_ticks(drawn: DrawnAxis, axis: Axis | StepAxis) -> None:
     # Minor ticks and the formulae in the default logarithmic labels would double the time that a figure takes.
     drawn.set_minor_locator(ticker.NullLocator())
     drawn.set_major_formatter(ticker.StrMethodFormatter("{x:,.8g}"))

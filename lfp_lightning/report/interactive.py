@@ -179,9 +179,9 @@ def _level(level: Level) -> Json:
     }
 
 
-def _axis(axis: Axis | StepAxis, limits: tuple[float, float] | None, grid: bool) -> Json:
+def _axis(axis: Axis | StepAxis, label: str, limits: tuple[float, float] | None, grid: bool) -> Json:
     result: Json = {
-        "title": {"text": _text(axis.label), "standoff": 8},
+        "title": {"text": _text(label), "standoff": 8},
         "type": "linear",
         "range": limits,
         "automargin": True,
@@ -210,8 +210,8 @@ def _axis(axis: Axis | StepAxis, limits: tuple[float, float] | None, grid: bool)
 def _layout(chart: Chart, frames: Sequence[int]) -> Json:
     """The axes hold all frames: axes that rescaled would hide the very movement that the slider is for."""
     return {
-        "xaxis": _axis(chart.x, chart.limits("x", frames), grid=chart.heatmap is None),
-        "yaxis": _axis(chart.y, chart.limits("y", frames), grid=chart.heatmap is None),
+        "xaxis": _axis(chart.x, chart.x.label, chart.limits("x", frames), grid=chart.heatmap is None),
+        "yaxis": _axis(chart.y, chart.y_label, chart.limits("y", frames), grid=chart.heatmap is None),
         "shapes": [_level(level) for level in chart.levels],
         "showlegend": chart.heatmap is None,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},

@@ -41,6 +41,27 @@ def test_the_heatmap_holds_each_frequencys_error_at_each_step():
     assert all(edges[1:] > STEPS)
 
 
+def test_a_broad_target_gets_a_heatmap_of_its_whole_band():
+    record = spectrum_record([0, 10])
+    for reading in record.history:
+        reading["grid_error"][:7] = torch.arange(7) / 10
+    mesh = drawn(record, "error_heatmap").axes[0].collections[0]
+    np.testing.assert_allclose(mesh.get_array()[:, -1], range(0, 70, 10), atol=1e-5)
+    assert mesh.get_coordinates()[[0, -1], 0, 1].tolist() == pytest.approx([0.5, 7.5])
+
+
+def test_with_many_inputs_each_output_stays_beside_its_own_target():
+    record = spectrum_record([100_000])
+    record.context["fit_is_curve"] = False
+    network, target = (line.get_xydata() for line in drawn(record, "fit").axes[0].lines)
+    np.testing.assert_allclose(network[network[:, 0].argsort()], target, atol=1e-9)
+
+
+def test_ticks_name_the_epochs_when_readings_come_at_their_ends():
+    ticks = drawn(spectrum_record([0, 100, 200]), "peak_errors").axes[0].get_xticklabels()
+    assert [tick.get_text() for tick in ticks] == ["0\n(0)", "100\n(1)", "200\n(2)"]
+
+
 def test_the_spectra_show_target_network_prediction_and_noise_floor_in_their_colours():
     record = lfp_record()
     record.context["noise_floor"] = 0.02

@@ -15,6 +15,7 @@ from lfp_lightning.report.readings import as_array, having, stack, steps_of
 from lfp_lightning.report.wording import capitalised, probe_in_words
 
 _FEWEST_BANDS = 12
+_FEWEST_NOISY_BANDS = 40  # enough to see the target meet the floor
 _WIDE_RANGE = 30  # the ratio of amplitudes beyond which a linear axis hides the small ones
 _CLEAR_OF_NOISE = 3.5  # times the noise floor
 
@@ -80,7 +81,9 @@ def against_prediction(record: Record, key: str, title: str, caption: str) -> It
 
 def _moving(chart: Chart, record: Record, readings: list[Reading]) -> Chart:
     probe = probe_in_words(record)
-    caption = f"{chart.caption} Read on {probe}." if probe else chart.caption
+    drawn = len(chart.series[-1].at(-1)[0])
+    sample = f"{drawn:,} of " if chart.key != "spectra" and drawn < record.context.get("probe_size", 0) else ""
+    caption = f"{chart.caption} Read on {sample}{probe}." if probe else chart.caption
     return replace(chart, caption=caption, frame_steps=steps_of(readings).tolist())
 
 
@@ -112,7 +115,8 @@ def _signal_range(record: Record, amplitudes: np.ndarray, floor: np.ndarray | No
     noise = 0 if floor is None else _CLEAR_OF_NOISE * floor
     strong = grid[amplitudes > np.maximum(noise, amplitudes.max() / _WIDE_RANGE)]
     followed = stack(having(record, "frequencies")[-1:], "frequencies")
-    end = max(2.5 * strong.max(initial=0), 1.2 * np.abs(followed).max(initial=0), grid[:_FEWEST_BANDS].max())
+    fewest = grid[: _FEWEST_BANDS if floor is None else _FEWEST_NOISY_BANDS]
+    end = max(2.5 * strong.max(initial=0), 1.2 * np.abs(followed).max(initial=0), fewest.max())
     return (0, float(end)) if strong.size and end < grid.max() else None
 
 

@@ -11,8 +11,6 @@ from lfp_lightning.report.chart import Chart, Level
 from lfp_lightning.report.charts import parts, snapshots
 from lfp_lightning.report.readings import as_array, having, learned_threshold, peak_labels, stack, steps_of
 
-_BAND_FROM = 12  # frequencies above the noise floor that make a band rather than a few peaks
-
 
 def charts(record: Record) -> Iterator[Chart]:
     fit = snapshots.along_input if record.context.get("fit_is_curve") else snapshots.by_target
@@ -54,7 +52,7 @@ def _error_heatmap(record: Record) -> Iterator[Chart]:
     readings = parts.thinned(having(record, "grid_error"), axis)
     errors = stack(readings, "grid_error")
     measured = np.flatnonzero(np.isfinite(errors).any(axis=0)) if readings else np.array([])
-    if len(measured) >= _BAND_FROM:
+    if _is_band(measured, peaks=len(record.context.get("labels") or ())):
         band = slice(measured[0], measured[-1] + 1)
         rows, errors, y = as_array(record.context["grid"])[band], errors[:, band], parts.frequency_axis(record)
     elif readings := parts.thinned(having(record, "error"), axis):
@@ -72,3 +70,8 @@ def _error_heatmap(record: Record) -> Iterator[Chart]:
         y,
         heatmap=parts.heatmap("Relative error (%)", steps_of(readings), rows, 100 * errors, (0, 100)),
     )
+
+
+def _is_band(measured: np.ndarray, peaks: int) -> bool:
+    """Whether these indices of the grid say more than the peaks do, without leaving the picture mostly blank."""
+    return len(measured) > peaks and 3 * len(measured) > measured[-1] - measured[0]

@@ -19,7 +19,7 @@ from lfp_lightning.report.readings import (
     peak_labels,
     stack,
 )
-from lfp_lightning.report.wording import in_words, listed, on_probe, percent, when
+from lfp_lightning.report.wording import capitalised, in_words, listed, on_probe, percent, when
 
 _READ_MORE_OFTEN = (
     'Read more often, with schedule="log", to see the order: several frequencies were learned between the first two '
@@ -112,9 +112,11 @@ def _not_learned(record: Record, peaks: list[_Peak], step: int) -> Iterator[Find
         + ("" if peak.at is None else f", though it had been learned by step {peak.at:,}")
         for peak in missed
     ]
+    classifier = record.context.get("task") == "classification"
+    unsure = " A classifier's error stays high until it is sure of its answers." if classifier else ""
     yield Finding(
         "not_learned",
-        f"Not learned{on_probe(record)} at step {step:,}: {listed(items)}.",
+        f"Not learned{on_probe(record)} at step {step:,}: {listed(items)}.{unsure}",
         len(missed),
         advice=_remedy(record, missed, peaks) if step else None,
         details={"learned": 0} if len(missed) == len(peaks) else {},
@@ -169,16 +171,18 @@ def _order(peaks: list[_Peak]) -> Iterator[Finding]:
 
 def _smooth_and_fine(record: Record) -> Iterator[Finding]:
     readings = [r for r in having(record, "low_error", "high_error") if np.isfinite(r["low_error"] + r["high_error"])]
-    if readings:
-        low, high = float(readings[-1]["low_error"]), float(readings[-1]["high_error"])
-        yield Finding(
-            "final_low_error",
-            f"At step {readings[-1]['step']:,} the error{on_probe(record)} is {percent(low)} in the target's smooth "
-            f"part and {percent(high)} in its fine detail."
-            + (" Over 100%, the network does worse than leaving that part out." if max(low, high) > 1.1 else ""),
-            low,
-            details={"final_high_error": high},
-        )
+    if not readings:
+        return
+    step, low, high = (readings[-1][key] for key in ("step", "low_error", "high_error"))
+    text = (
+        f"the error{on_probe(record)} at step {step:,} is {percent(low)} in the target's smooth part and "
+        f"{percent(high)} in its fine detail."
+    )
+    if step and low < min(high, 1) - _CLEAR_DIFFERENCE:
+        text = f"Broad shape is ahead of detail: {text}"
+    if max(low, high) > 1.1:
+        text += " Over 100%, the network does worse than leaving that part out."
+    yield Finding("final_low_error", capitalised(text), low, details={"final_high_error": high})
 
 
 def _strongest_degree(record: Record) -> Iterator[Finding]:
