@@ -47,6 +47,8 @@ def main(argv: list[str]) -> int:
 
 
 def _settings(file: str | None, arguments: argparse.Namespace, passed_on: list[str]) -> "FitSettings":
+    import torch
+
     from lfp_lightning.cli.fit_settings import FitSettings
     from lfp_lightning.models import TwoLayerNet
     from lfp_lightning.runs.assembly import quiet_lightning
@@ -55,7 +57,8 @@ def _settings(file: str | None, arguments: argparse.Namespace, passed_on: list[s
     with quiet_lightning():
         settings = FitSettings(words, prog="lfp forecast")
         if file and isinstance(settings.model, TwoLayerNet) and not any("bias_range" in word for word in words):
-            reach = float(settings.datamodule.points()[0].flatten(1).norm(dim=1).max())
+            inputs = torch.cat([settings.datamodule.points(split)[0] for split in ("train", "test")])
+            reach = float(inputs.flatten(1).norm(dim=1).max())
             if reach > settings.model.hparams["bias_range"]:
                 bias_range = float(f"{_BIAS_MARGIN * reach:.2g}")
                 print(f"The inputs reach {reach:.4g}, so bias_range is {bias_range:g}. --standardize would scale them.")
@@ -112,7 +115,8 @@ def _parser() -> argparse.ArgumentParser:
         "largest stable learning rate, and the function that the network will end at. FILE is a CSV or NPZ file, and "
         "its network is a wide TwoLayerNet unless you name another.",
         epilog="The model and data take the options of `lfp fit`, such as --model.width 2048, --model MLP, "
-        "--data.task classification or --config FILE.",
+        "--data.task classification or --config FILE. Every row of FILE is trained on; --data.test_fraction 0.2 holds "
+        "some out and forecasts the error on them.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -92,6 +92,7 @@ class CrossEntropyCourse(Course):
 
     def __init__(self, gram: Tensor, start: Tensor, target: Tensor, descent: Descent, horizon: int) -> None:
         self._gram, self._start, self._target, self._descent, self._horizon = gram, start, target, descent, horizon
+        self._final: Tensor | None = None
 
     def readout(self, output: Tensor) -> Tensor:
         return output.sigmoid() if output.shape[1] == 1 else output.softmax(1)
@@ -113,7 +114,11 @@ class CrossEntropyCourse(Course):
         return (probabilities for _, probabilities in self._states(steps))
 
     def alpha(self, steps: int | None) -> Tensor:
-        return next(self._states([self._horizon if steps is None else steps]))[0]
+        if steps not in (None, self._horizon):
+            return next(self._states([steps or 0]))[0]
+        if self._final is None:
+            self._final = next(self._states([self._horizon]))[0]
+        return self._final
 
     def first_steps(self, error_of: ErrorOf, threshold: float, max_steps: int) -> list[int | None]:
         return [below for _, below in self._scan(range(max_steps + 1), error_of, threshold)]

@@ -9,29 +9,32 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lfp_lightning.batches import seeded_rows
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.forecast.inputs import SHOWN_POINTS
 from lfp_lightning.report import style
 
 if TYPE_CHECKING:
     from lfp_lightning.forecast.result import Forecast
 
-_SHOWN_POINTS = 400
 
-
-def draw_forecast(forecast: "Forecast", spectrum: TargetSpectrum, steps: int | None) -> Figure:
+def draw_forecast(forecast: "Forecast", axis_label: str, steps: int | None) -> Figure:
     figure = style.new_figure(11, 4)
     error_axes, function_axes = figure.subplots(1, 2)
-    _draw_errors(error_axes, forecast, spectrum.axis_label)
-    _draw_function(function_axes, forecast, spectrum.coordinate, steps)
+    _draw_errors(error_axes, forecast, axis_label)
+    _draw_function(function_axes, forecast, steps)
     return figure
 
 
 def shown_inputs(forecast: "Forecast") -> torch.Tensor:
-    """Where the function is shown: an even grid on a line, and otherwise a sample of the training inputs."""
+    """Where the function is shown: an even grid on a line, and otherwise held-out or, failing that, training inputs."""
     x = forecast.x
     if _on_a_line(x):
-        return torch.linspace(float(x.min()), float(x.max()), _SHOWN_POINTS, dtype=x.dtype)
-    return x[seeded_rows(len(x), _SHOWN_POINTS)]
+        return torch.linspace(float(x.min()), float(x.max()), SHOWN_POINTS, dtype=x.dtype)
+    return _compared_points(forecast)[0]
+
+
+def _compared_points(forecast: "Forecast") -> tuple[torch.Tensor, torch.Tensor]:
+    rows = seeded_rows(len(forecast.x), SHOWN_POINTS)
+    return forecast.held_out or (forecast.x[rows], forecast.y[rows])
 
 
 def _on_a_line(x: torch.Tensor) -> bool:
@@ -53,20 +56,20 @@ def _draw_errors(axes: Axes, forecast: "Forecast", axis_label: str) -> None:
     axes.legend(title=axis_label, loc="lower left")
 
 
-def _draw_function(axes: Axes, forecast: "Forecast", coordinate: torch.Tensor, steps: int | None) -> None:
+def _draw_function(axes: Axes, forecast: "Forecast", steps: int | None) -> None:
     classifier = forecast.loss == "cross_entropy"
     steps = forecast.max_steps if classifier and steps is None else steps
-    rows = seeded_rows(len(forecast.x), _SHOWN_POINTS)
-    axes.plot(coordinate[rows], forecast.y[rows, 0], ".", color=style.TARGET, label="training data", zorder=3)
-    x = shown_inputs(forecast)
-    output = forecast.predict(x, steps)[:, 0]
-    if _on_a_line(forecast.x):
-        axes.plot(x, output, color=style.PREDICTION, label="forecast")
-        axes.set_xlabel("input")
-    else:
-        axes.plot(coordinate[rows], output, "o", color=style.PREDICTION, fillstyle="none", label="forecast")
-        axes.set_xlabel("input along its first principal direction")
     quantity = "probability" if classifier else "output"
-    axes.set_ylabel(quantity if forecast.y.shape[1] == 1 else f"first {quantity}")
+    x = shown_inputs(forecast)
+    output = forecast.predict(x, steps)
+    if _on_a_line(forecast.x):
+        axes.plot(forecast.x.flatten(), forecast.y[:, 0], ".", color=style.TARGET, markersize=4, label="training data")
+        axes.plot(x, output[:, 0], color=style.PREDICTION, label="forecast")
+        axes.set(xlabel="input", ylabel=quantity if output.shape[1] == 1 else f"first {quantity}")
+    else:
+        label = "training points" if forecast.held_out is None else "held-out points"
+        axes.plot(_compared_points(forecast)[1].flatten(), output.flatten(), ".", color=style.PREDICTION, label=label)
+        axes.axline((0, 0), slope=1, color=style.TARGET, linewidth=0.8, label="no error")
+        axes.set(xlabel="target", ylabel=f"forecast {quantity}")
     axes.set_title("The function it ends at" if steps is None else f"The function after {steps:,} steps")
     axes.legend()

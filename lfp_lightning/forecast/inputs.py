@@ -14,6 +14,8 @@ from lfp_lightning.unpacking import Unpack, split_batch
 
 Loss = Literal["half_squared", "mse", "cross_entropy"]
 
+SHOWN_POINTS = 400
+
 
 class TrainingSet(NamedTuple):
     """A sample ``x, y`` of ``total`` points, which is None where only reading them all would tell."""
@@ -45,6 +47,15 @@ def training_set(data: Any, size: int, unpack: Unpack | None) -> TrainingSet:
     return TrainingSet(
         x.detach().cpu(), y.detach().cpu(), len(x) if total is None and len(x) < size else total, batch_size
     )
+
+
+def held_out_set(data: Any) -> tuple[Tensor, Tensor] | None:
+    """A sample of the test points of one of our data modules, if it has any."""
+    if not isinstance(data, SupervisedData):
+        return None
+    x, y = data.points("test")
+    rows = seeded_rows(len(x), SHOWN_POINTS)
+    return (x[rows], y[rows]) if len(x) > 1 else None
 
 
 def choose_loss(model: nn.Module, y: Tensor, loss: Loss | None, notes: list[str]) -> Loss:

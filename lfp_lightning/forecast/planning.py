@@ -10,13 +10,14 @@ from lfp_lightning.batches import seeded_rows
 from lfp_lightning.forecast.course import Course, CrossEntropyCourse, Descent, SquaredCourse
 from lfp_lightning.forecast.inputs import (
     Loss,
-    TrainingSet,
     choose_loss,
+    held_out_set,
     optimizer_settings,
     target_values,
     training_set,
 )
 from lfp_lightning.forecast.linear_model import LinearModel, Method, closed_form_kernel
+from lfp_lightning.forecast.notes import data_notes, kernel_notes, misfit_notes, weight_change_notes
 from lfp_lightning.forecast.result import Forecast
 from lfp_lightning.measure.spectrum import BasisName, Frequencies, TargetSpectrum
 from lfp_lightning.measure.tangent_kernel import Forward
@@ -29,8 +30,6 @@ from lfp_lightning.unpacking import Unpack
 
 _SQUARED_HORIZON = 10**9
 _CROSS_ENTROPY_HORIZON = 2000
-_LAZY_WEIGHT_CHANGE = 0.1
-_NOTABLE_MISFIT = 1e-3
 
 
 @borrowed_randomness()
@@ -88,7 +87,10 @@ def forecast(
     lr, momentum, nesterov = optimizer_settings(model, lr, momentum, nesterov, notes)
     points = training_set(data, max_points, unpack)
     loss = choose_loss(model, points.y, loss, notes)
-    kernel, reason = closed_form_kernel(model, points.x, method)
+    held_out = held_out_set(data)
+    kernel, reason = closed_form_kernel(
+        model, points.x if held_out is None else torch.cat([points.x, held_out[0]]), method
+    )
     linear = LinearModel(model, forward, kernel)
     outputs = linear.initial(points.x[:2]).shape[1]
     rows = seeded_rows(len(points.x), max_points if kernel else max_points // outputs)
@@ -119,15 +121,15 @@ def forecast(
         if lr < max_lr:
             modes = Modes(gram, (target - start).view(len(gram), -1), torch.full_like(gram[0], weight))
             course = SquaredCourse(modes, start, descent)
-            notes += _misfit_notes(start + modes.fitted(modes.limit()).view_as(start), target)
+            notes += misfit_notes(start + modes.fitted(modes.limit()).view_as(start), target)
 
     steps: list[int | None] = [None] * len(spectrum.labels)
     if course is None:
         notes.insert(0, f"Training diverges at this learning rate. Take one below {max_lr:.4g}, such as {1 / top:.4g}.")
     else:
         steps = course.first_steps(spectrum.error, threshold, max_steps)
-        notes += _weight_change_notes(course, gram, linear.weight_norm, steps)
-    notes = _kernel_notes(kernel is not None, reason) + notes + _data_notes(points, len(x)) + spectrum.notes
+        notes += weight_change_notes(course, gram, linear.weight_norm, steps)
+    notes = kernel_notes(kernel is not None, reason) + notes + data_notes(points, len(x)) + spectrum.notes
     return Forecast(
         method="lfp" if kernel else "empirical",
         loss=loss,
@@ -141,6 +143,7 @@ def forecast(
         x=x,
         y=target,
         notes=notes,
+        held_out=None if held_out is None else (held_out[0], target_values(held_out[1], outputs, loss)),
         _spectrum=spectrum,
         _model=linear,
         _course=course,
@@ -155,48 +158,3 @@ def _check_options(threshold: float, method: str, max_points: int, max_steps: in
     if max_points < 2 or (max_steps is not None and max_steps < 1):
         raise ValueError(f"max_points must be 2 or more and max_steps 1 or more, not {max_points} and {max_steps}.")
     require_memory_for(max_points)
-
-
-def _kernel_notes(closed_form: bool, reason: str | None) -> list[str]:
-    if closed_form:
-        return []
-    caveat = "This holds only for gradient descent, and only while the tangent kernel stays as it is at the start."
-    return [caveat] if reason is None else [f"{reason} The network's own kernel is used instead.", caveat]
-
-
-def _data_notes(points: TrainingSet, used: int) -> list[str]:
-    notes = []
-    if points.total is None or used < points.total:
-        whole = "the data" if points.total is None else f"the {points.total:,} points"
-        notes.append(
-            f"This is the forecast for training on a sample of {used:,} of {whole}. It carries over to all of them "
-            "as far as the sample resolves the target; raise max_points to check."
-        )
-    if points.batch_size is not None and points.batch_size < (points.total or used):
-        notes.append(f"Batches of {points.batch_size} follow full batches only on average, and may need a lower rate.")
-    return notes
-
-
-def _misfit_notes(end: Tensor, target: Tensor) -> list[str]:
-    misfit = float((end - target).norm() / (target - target.mean(0)).norm())
-    if misfit < _NOTABLE_MISFIT:
-        return []
-    return [
-        f"The end function misses the training targets by {misfit:.1%} of their spread. The kernel cannot fit that "
-        "part, as with repeated inputs or too few weights, or would need over 10¹⁴ steps for it."
-    ]
-
-
-def _weight_change_notes(course: Course, gram: Tensor, weight_norm: float, steps: list[int | None]) -> list[str]:
-    """The linear model's own weights move by ``√(αᵀKα)``, which shows when it has outrun its assumption."""
-    last = max((step for step in steps if step), default=None)
-    if last is None:
-        return []
-    alpha = course.alpha(last)
-    change = float((alpha * (gram @ alpha)).sum().clamp(min=0).sqrt())
-    if not change > _LAZY_WEIGHT_CHANGE * weight_norm > 0:
-        return []
-    return [
-        f"By step {last:,} the weights would have moved by {change / weight_norm:.0%} of their size, so a nonlinear "
-        "network will have left this forecast before then. A wider network follows it for longer."
-    ]

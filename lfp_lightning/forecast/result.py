@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +34,7 @@ class Forecast:
         max_lr: The rate at and above which descent diverges. For a classifier, a rate below which it cannot.
         x: The training inputs that were used.
         y: Their targets, ``(n, outputs)``, one-hot for a classifier.
+        held_out: Up to 400 test points ``(x, y)``, where the data is one of our data modules and has some.
         notes: The assumptions that the forecast rests on, and those that failed.
     """
 
@@ -47,6 +49,7 @@ class Forecast:
     max_lr: float
     x: Tensor
     y: Tensor
+    held_out: tuple[Tensor, Tensor] | None
     notes: list[str]
     _spectrum: TargetSpectrum
     _model: LinearModel
@@ -66,6 +69,15 @@ class Forecast:
     def converges(self) -> bool:
         """False if the learning rate is too high, in which case there are no steps and no prediction."""
         return self._course is not None
+
+    @cached_property
+    def test_error(self) -> float | None:
+        """``‖end function − y‖ / ‖y − its mean‖`` on ``held_out``. From 1 up, it does no better than a constant."""
+        if self.held_out is None or not self.converges:
+            return None
+        x, y = self.held_out
+        spread = float((y - y.mean(0)).norm())
+        return float((self.predict(x) - y).norm()) / spread if spread else None
 
     def _require_course(self, steps: Sequence[int]) -> Course:
         if self._course is None:
@@ -100,7 +112,7 @@ class Forecast:
         """Each frequency's error over training, beside the function after ``steps``, by default at the end."""
         from lfp_lightning.forecast.figure import draw_forecast
 
-        return draw_forecast(self, self._spectrum, steps)
+        return draw_forecast(self, self._spectrum.axis_label, steps)
 
     def to_dict(self) -> dict[str, Any]:
         """The forecast as JSON data."""
@@ -109,6 +121,7 @@ class Forecast:
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in settings},
+            "test_error": self.test_error,
             "points": len(self.x),
             "basis": self._spectrum.basis,
             "frequencies": [dict(zip(("label", "frequency", "amplitude", "step"), row, strict=True)) for row in rows],
@@ -136,5 +149,8 @@ class Forecast:
                 table.append((label, f"{amplitude:.3g}", never if step is None else f"{step:,}"))
             widths = [max(map(len, column)) for column in zip(*table, strict=True)]
             lines += ["  " + "   ".join(map(str.rjust, row, widths)) for row in table]
+        if self.test_error is not None:
+            when = f"After {self.max_steps:,} steps" if self.loss == "cross_entropy" else "At the end"
+            lines.append(f"{when}, the error on held-out points is {self.test_error:.1%} of the target's spread")
         lines += [textwrap.fill(note, 110, initial_indent="- ", subsequent_indent="  ") for note in self.notes]
         return "\n".join(lines)

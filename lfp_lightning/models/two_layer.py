@@ -120,7 +120,7 @@ class TwoLayerNet(SupervisedModule):
 
     def _hidden(self, x: Tensor, weights: Tensor, gated: bool) -> Tensor:
         if gated:
-            return (x.detach() @ weights.detach()).relu_().sign_()
+            return (x.detach() @ weights.detach()).sign_().relu_()
         return _ACTIVATIONS[self._law.activation](x @ weights)
 
     def lfp_kernel(self, rotation: bool = True) -> TwoLayerKernel:

@@ -39,7 +39,7 @@ def half_squared(output, y):
 
 def train(model, x, y, result, steps, loss=half_squared, readout=lambda output: output):
     """Train as forecast, and return the first step at which each frequency is at or below the threshold."""
-    spectrum = TargetSpectrum(x, result.y, frequencies=result.frequencies)
+    spectrum = TargetSpectrum(x, result.y, basis=result.to_dict()["basis"], frequencies=result.frequencies)
     optimizer = torch.optim.SGD(model.parameters(), result.lr, result.momentum, nesterov=result.nesterov)
     reached = []
     for _ in range(steps):
@@ -145,7 +145,21 @@ def test_names_what_does_not_hold():
     assert "infinite width" in forecast(TwoLayerNet(width=16), (X, Y)).notes[0]
     assert "would have moved" in str(forecast(TwoLayerNet(1, 256, 0.3, 0.3), (X, Y)))
     assert "not in the target" in str(forecast(TwoLayerNet(width=256), (X, Y), frequencies=[1, 2]))
+    assert "from the origin" in str(forecast(TwoLayerNet(width=256, bias_range=110.0), (X + 100, Y)))
     assert "train with adam" in str(forecast(MLP(4, hidden=[8]), ParityData(4, n_train=16)))
+
+
+def test_forecasts_the_error_on_held_out_points():
+    torch.manual_seed(0)
+    model, data = TwoLayerNet(6, bias_range=3.0, momentum=0.9), ParityData(6, n_train=24)
+    result = forecast(model, data)
+    train(model, *data.points(), result, 300)
+    x, y = data.points("test")
+    assert (
+        1 < result.test_error == pytest.approx(float((model(x).detach() - y).norm() / (y - y.mean()).norm()), rel=0.02)
+    )
+    assert f"{result.test_error:.1%}" in str(result)
+    assert result.plot().axes[1].lines[0].get_label() == "held-out points"
 
 
 def test_gives_json_errors_and_a_figure():

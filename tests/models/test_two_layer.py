@@ -5,6 +5,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
+from lfp_lightning.callbacks import LyapunovExponents
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.measure.tangent_kernel import tangent_kernel
 from lfp_lightning.models import TwoLayerNet
@@ -115,3 +116,11 @@ def test_says_which_assumption_fails():
         net.lfp_kernel()
     with pytest.raises(ValueError, match="even width"):
         TwoLayerNet(width=5)
+
+
+def test_its_exponent_is_the_log_of_its_slope():
+    torch.manual_seed(0)
+    net, x = TwoLayerNet(width=64, antisymmetric=False, magnitudes="gaussian"), ball(5, 1).float().requires_grad_()
+    slopes = torch.autograd.grad(net(x).sum(), x)[0]
+    reading = LyapunovExponents(layers=[net]).read(net, x.detach())
+    assert reading["exponents"].item() == pytest.approx(slopes.abs().log().mean().item(), rel=1e-4)
