@@ -112,16 +112,20 @@ class TwoLayerNet(SupervisedModule):
         parts = list(zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True))
         outputs = []
         for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):
-            # The halves are summed apart, so that they cancel exactly at first.
-            first, *others = (self._hidden(rows, weights, gated) @ readout.T for weights, readout in parts)
-            total = sum(others, first)
+            # The halves are summed apart, so that they cancel exactly at first. With the readout on the left, the
+            # backward pass reads the hidden values along their rows, which is many times faster.
+            first, *others = (readout @ self._hidden(rows, weights, gated).T for weights, readout in parts)
+            total = sum(others, first).T
             outputs.append((total.unflatten(1, (len(inner), -1)) * rows[..., None]).sum(1) if gated else total)
         return torch.cat(outputs) / math.sqrt(self.width)
 
     def _hidden(self, x: Tensor, weights: Tensor, gated: bool) -> Tensor:
-        if gated:
-            return (x.detach() @ weights.detach()).sign_().relu_()
-        return _ACTIVATIONS[self._law.activation](x @ weights)
+        if not gated:
+            return _ACTIVATIONS[self._law.activation](x @ weights)
+        x, weights = x.detach(), weights.detach()
+        return (
+            (torch.addcmul(weights[1], x[:, :1], weights[0]) if self.in_features == 1 else x @ weights).sign_().relu_()
+        )
 
     def lfp_kernel(self, rotation: bool = True) -> TwoLayerKernel:
         """The infinite-width kernel of the distribution that the network was drawn from.

@@ -1,11 +1,11 @@
 import copy
+import inspect
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lfp_lightning.measure import tangent_kernel as module
 from lfp_lightning.measure.tangent_kernel import tangent_kernel
 from lfp_lightning.models import TwoLayerNet
 
@@ -83,6 +83,7 @@ def test_the_paths_for_large_sizes_change_nothing(monkeypatch):
     torch.manual_seed(0)
     model, x = MODELS["convolution"](), torch.randn(7, 4)
     whole = tangent_kernel(model, x, dtype=torch.float64)
+    module = inspect.getmodule(tangent_kernel)
     monkeypatch.setattr(module, "_MAX_JACOBIAN_ENTRIES", 35)
     monkeypatch.setattr(module, "_ROWS_PER_PASS", 3)
     monkeypatch.setattr(module, "_MIN_SIDE_FOR_SYMMETRY", 2)
