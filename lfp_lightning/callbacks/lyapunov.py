@@ -70,9 +70,12 @@ class LyapunovExponents(Diagnostic):
     def prepare(self, model: nn.Module, probe: Probe) -> None:
         network = self._network(model)
         with measuring(network, probe.x):
-            chain = chain_for(network, probe.x[:2])
+            chain = chain_for(network, probe.x[: self.default_probe_size])
         for note in settle(chain, self.k, self.method)[2]:
-            self.note(note)
+            if self.layers is not None:
+                self.note(note)
+            elif note not in self.context.setdefault("notes", []):  # How layers were found is no cause for a warning.
+                self.context["notes"].append(note)
         self.context["layer_names"] = list(chain.names)
         if network is model and callable(theory := getattr(model, "lyapunov_theory", None)):
             self.context.update(theory())

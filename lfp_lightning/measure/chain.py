@@ -40,7 +40,7 @@ class LayerChain:
     start: Tensor
     layers: Sequence[Layer]
     names: Sequence[str] = ()
-    weights: Sequence[nn.Parameter] = ()
+    weights: Sequence[Tensor] = ()
     notes: list[str] = field(default_factory=list)
     castable: bool = True
 
@@ -68,10 +68,8 @@ class Dense:
     activation: Callable[[Tensor], Tensor]
 
     def __call__(self, state: Tensor) -> Tensor:
-        return self.activation(self.preactivation(state))
-
-    def preactivation(self, state: Tensor) -> Tensor:
-        return F.linear(state, self.weight.to(state.dtype), None if self.bias is None else self.bias.to(state.dtype))
+        bias = None if self.bias is None else self.bias.to(state.dtype)
+        return self.activation(F.linear(state, self.weight.to(state.dtype), bias))
 
 
 def as_dense(layer: Layer) -> Dense | None:
@@ -87,10 +85,13 @@ def as_dense(layer: Layer) -> Dense | None:
     return Dense(parts[0].weight, parts[0].bias, torch.tanh if type(activation) is nn.Tanh else activation)
 
 
-def weights_of(layers: Iterable[Any]) -> list[nn.Parameter]:
+def weights_of(layers: Iterable[Any]) -> list[Tensor]:
     """Each matrix or kernel of the modules among ``layers``, once."""
-    modules = dict.fromkeys(layer for layer in layers if isinstance(layer, nn.Module))
-    return list(dict.fromkeys(weight for module in modules for weight in module.parameters() if weight.ndim > 1))
+    owned = (
+        [layer.weight] if isinstance(layer, Dense) else layer.parameters() if isinstance(layer, nn.Module) else ()
+        for layer in layers
+    )
+    return list(dict.fromkeys(weight for parameters in owned for weight in parameters if weight.ndim > 1))
 
 
 def apply_layer(layer: Layer, state: Tensor) -> Tensor:

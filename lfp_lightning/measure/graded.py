@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # Cholesky QR squares the condition number, so it serves only blocks whose diagonal spreads less than this.
-_CHOLESKY_SPREAD = 1e-3
+_CHOLESKY_SPREAD = 1e-4
 # One SVD resolves singular values within e^±4 of its centre, once the rows beyond e^±18 are pulled in to there.
 _WINDOW, _CLAMP = 4.0, 18.0
 

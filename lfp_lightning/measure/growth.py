@@ -1,6 +1,8 @@
 """The two ways to measure log growth through a sequence of Jacobians, J = J_L ⋯ J₁, for a batch of inputs."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,9 @@ from lfp_lightning.measure.jacobian import Jacobian
 # (p, size) -> a random block of shape (n, p, size)
 RandomBlock = Callable[[int, int], Tensor]
 
+_LONGEST_STRIDE = 12
+_SAFE_LOG_LENGTH = 20.0
+_MOST_STRAIN = 1.25
 _MAX_ITERATIONS = 100
 # A row has converged once an iteration moves none of its exponents by more than this.
 _TOLERANCE = {torch.float64: 1e-7}
@@ -27,16 +32,49 @@ class Growth(NamedTuple):
 
 
 def qr_growth(jacobians: Iterable[Jacobian], block: Tensor) -> Growth:
-    """Σₗ log |Rₗ,ᵢᵢ|, where Jₗ Qₗ₋₁ = Qₗ Rₗ and Q₀ spans the block. Holds one layer at a time."""
+    """Σₗ log |Rₗ,ᵢᵢ|, where Jₗ Qₗ₋₁ = Qₗ Rₗ and Q₀ spans the block. Holds a few layers at a time.
+
+    The sum is the same if QR waits for several layers, so it waits for as long as the vectors stay distinguishable.
+    """
     block, _ = orthonormalise(block)
-    total = block.new_zeros(block.shape[:2])
-    by_layer = []
-    for jacobian in jacobians:
-        block, r = orthonormalise(jacobian.push(block), _negligible(jacobian) if block.shape[1] > 1 else 0.0)
-        logs = r.diagonal(dim1=1, dim2=2).abs().log()
-        total = total[:, : logs.shape[1]] + logs
-        by_layer.append(logs[:, 0].where(total[:, 0] != -torch.inf, -torch.inf))
-    return Growth(total, torch.stack(by_layer, dim=1), torch.ones_like(total[:, 0], dtype=torch.bool))
+    total, by_layer = block.new_zeros(block.shape[:2]), []
+    remaining, stride = iter(jacobians), 1
+    while group := list(islice(remaining, stride)):
+        steps = [_qr_step(group, block, total)]
+        strain = steps[0].strain
+        if len(group) > 1 and not strain <= _MOST_STRAIN:
+            steps = [_qr_step(group[:1], block, total)]
+            for jacobian in group[1:]:
+                steps.append(_qr_step([jacobian], steps[-1].block, steps[-1].total))
+        block, total = steps[-1].block, steps[-1].total
+        by_layer += [step.by_layer for step in steps]
+        stride = max(1, int(len(group) / max(strain, len(group) / _LONGEST_STRIDE))) if strain < math.inf else 1
+    return Growth(total, torch.cat(by_layer, dim=1), torch.ones_like(total[:, 0], dtype=torch.bool))
+
+
+class _Step(NamedTuple):
+    """``strain`` is the share of the safe range of floating point that the vectors' lengths and angles used up."""
+
+    block: Tensor
+    total: Tensor
+    by_layer: Tensor
+    strain: float
+
+
+def _qr_step(group: Sequence[Jacobian], block: Tensor, total: Tensor) -> _Step:
+    block, lengths = group[0].push(block), []
+    for jacobian in group[1:]:
+        lengths.append(torch.linalg.vector_norm(block[:, 0], dim=1))
+        block = jacobian.push(block)
+    block, r = orthonormalise(block, _negligible(group[0]) if len(group) == 1 < block.shape[1] else 0.0)
+    diagonal = r.diagonal(dim1=1, dim2=2).abs()
+    logs, first = diagonal.log(), torch.stack([*lengths, diagonal[:, 0]], dim=1).log()
+    total = total[:, : logs.shape[1]]
+    alive = total != -torch.inf
+    spread = (logs - logs[:, :1]).abs().where(alive, 0.0).max() / -math.log(_resolution(group[0]) ** 0.45)
+    strain = spread.maximum(first.abs().where(alive[:, :1], 0.0).max() / _SAFE_LOG_LENGTH).item()
+    by_layer = first.diff(dim=1, prepend=torch.zeros_like(first[:, :1])).where(alive[:, :1], -torch.inf)
+    return _Step(block, total + logs, by_layer, strain)
 
 
 def singular_growth(jacobians: Sequence[Jacobian], size: int, k: int, random_block: RandomBlock) -> Growth:
@@ -105,4 +143,8 @@ def _sweep(jacobians: Sequence[Jacobian], block: Tensor, k: int, backward: bool)
 
 def _negligible(jacobian: Jacobian) -> Tensor | float:
     """Well above the rounding error that a lost direction leaves behind, even in an ill-conditioned block."""
-    return torch.finfo(jacobian.output.dtype).eps ** 0.7 * jacobian.grading()
+    return _resolution(jacobian) ** 0.7 * jacobian.grading()
+
+
+def _resolution(jacobian: Jacobian) -> float:
+    return torch.finfo(jacobian.output.dtype).eps

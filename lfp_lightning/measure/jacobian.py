@@ -6,8 +6,11 @@ A block of vectors has shape ``(n, p, size)``: for each of n inputs, p flattened
 import warnings
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lfp_lightning.measure.chain import Dense, Layer, LayerChain, apply_layer, as_dense
@@ -15,6 +18,7 @@ from lfp_lightning.measure.precision import Precision
 
 # Below this many numbers in a state, a loop over the vectors would spend its time in Python.
 _VECTORISE_BELOW = 2**15
+_SATURATED = 1e-2
 # States are kept within 2^±range, where squares and small factors are still far from under- and overflow.
 _RANGE = {torch.float32: 40, torch.float64: 200}
 
@@ -29,11 +33,9 @@ class DenseJacobian:
                 "output of the one before it, and the first must take the inputs."
             )
         self._weight = layer.weight.detach().to(state.dtype)
-        preactivation = layer.preactivation(state)
+        preactivation = F.linear(state, self._weight, None if layer.bias is None else layer.bias.to(state.dtype))
         if layer.activation is torch.tanh:
-            # Autograd's 1 − tanh² rounds to zero beyond |z| = 9, which would pass for a dead unit.
-            decay = preactivation.abs().mul_(-2).exp_()
-            self.output, slope = preactivation.tanh(), 4 * decay / (1 + decay).square_()
+            self.output, slope = _tanh_and_slope(preactivation)
         else:
             with torch.enable_grad():
                 output = layer.activation(preactivation.requires_grad_().clone())
@@ -91,19 +93,37 @@ def jacobians(chain: LayerChain, dtype: torch.dtype) -> Iterator[Jacobian]:
     are homogeneous, f(2h) = 2f(h), and the Jacobian ignores the state's scale, that scale is kept aside as an exponent.
     """
     state = chain.start.detach().to(dtype)
-    set_aside = None
+    set_aside, moderate = None, _is_moderate(state)
     for name, layer in zip(chain.names, chain.layers, strict=True):
         dense = as_dense(layer) if state.ndim == 2 else None
         function = dense or (partial(_in_precision, layer, dtype) if chain.castable else layer)
-        if dtype in _RANGE:
+        if dtype in _RANGE and (set_aside is not None or not moderate):
             state, set_aside = _within_range(state, set_aside, function)
         jacobian = DenseJacobian(dense, state) if dense else AutogradJacobian(function, state)
         state = jacobian.output
-        if not state.sum(dtype=torch.float64).isfinite():
+        moderate = _is_moderate(state)
+        if not (moderate or state.isfinite().all()):
             raise FloatingPointError(
                 f"The output of layer {name} is not finite: the weights or inputs hold NaN, or the network overflows."
             )
         yield jacobian
+
+
+def _tanh_and_slope(z: Tensor) -> tuple[Tensor, Tensor]:
+    # On a CPU, NumPy's tanh can be ten times as fast as torch's, which would cost more than the layer's products.
+    on_cpu = z.is_cpu and z.dtype in _RANGE
+    output: Any = np.tanh(z.numpy()) if on_cpu else z.tanh()
+    slope = 1 - output * output
+    if slope.min() < _SATURATED:  # 1 − tanh² loses its digits, and beyond |z| = 9 would pass for a dead unit.
+        slope = z.cosh().pow_(-2)
+    return torch.as_tensor(output), torch.as_tensor(slope)
+
+
+def _is_moderate(state: Tensor) -> bool:
+    """A quick test that every row is finite, not zero, and well within range."""
+    smallest, largest = torch.linalg.vector_norm(_rows(state), dim=1).aminmax()
+    limit = 2.0 ** _RANGE.get(state.dtype, 0)
+    return smallest.item() * limit > 1 and largest.item() < limit
 
 
 def _in_precision(layer: Layer, dtype: torch.dtype, state: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import LayerChain
+from lfp_lightning.measure.chain import Dense, LayerChain, as_dense
 from lfp_lightning.measure.growth import qr_growth, singular_growth
 from lfp_lightning.measure.jacobian import jacobians
 from lfp_lightning.measure.layers import Network, layer_chain
@@ -134,14 +134,17 @@ def lyapunov_exponents(
         raise ValueError(f"x must hold at least one input, in shape (n, ...), and has shape {tuple(x.shape)}.")
     if not x.isfinite().all():
         raise ValueError("x holds NaN or infinite values. Remove those inputs.")
-    network = list(network) if isinstance(network, Iterator) else network
+    if isinstance(network, list | tuple | Iterator):
+        network = [as_dense(layer) or layer for layer in network]
     with measuring(network, x):
         x = x.detach().clone()  # An ordinary tensor, even if x was made in inference mode.
         chain = chain_for(network, x)
         size = chain.start[0].numel()
         k, method, notes = settle(chain, k, method)
         # Functions in a list may hold data for each input, so they get all the inputs at once.
-        divisible = not isinstance(network, list | tuple) or all(isinstance(layer, nn.Module) for layer in network)
+        divisible = not isinstance(network, list | tuple) or all(
+            isinstance(layer, nn.Module | Dense) for layer in network
+        )
         rows = max(_CHUNK_ENTRIES // (k * size), 32 if k == 1 else 2) if divisible else len(x)
         parts = []
         for first in range(0, len(x), rows):
@@ -207,15 +210,13 @@ def chain_for(network: Network, x: Tensor) -> LayerChain:
 
 
 def random_block(rows: range, seed: int, device: torch.device, p: int, size: int) -> Tensor:
-    """Shape ``(len(rows), p, size)``: Gaussian vectors that depend on the seed and the row's index alone."""
-    bits = np.random.PCG64(seed)
-    generator, origin = np.random.Generator(bits), bits.state
-    block = np.empty((len(rows), p, size))
-    for vectors, row in zip(block, rows, strict=True):
-        bits.state = origin
-        bits.advance(row * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128)
-        generator.standard_normal(out=vectors)
-    return torch.from_numpy(block).to(device)
+    """Shape ``(len(rows), p, size)``: vectors that depend only on the seed, their row's index and their own."""
+    block = np.empty((p, len(rows), size))
+    for index, vectors in enumerate(block):
+        bits = np.random.PCG64([seed, index])
+        bits.advance(rows.start * size)  # A uniform number takes exactly one step.
+        np.random.Generator(bits).random(out=vectors)
+    return torch.from_numpy(block).sub_(0.5).transpose(0, 1).contiguous().to(device)
 
 
 def _precision(chain: LayerChain, k: int) -> torch.dtype:

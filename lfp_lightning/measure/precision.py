@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# A cast would round the derivative and `detach` would hide it; neither changes the function that is computed.
-_SKIPPED = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.detach)
+_CASTS = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -35,7 +34,7 @@ class Precision(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         args, kwargs = map_leaves(self._cast, (args, kwargs or {}))
-        if func in _SKIPPED and args[0].is_floating_point():
+        if func in _CASTS and args[0].is_floating_point():
             return args[0]
         result = func(*args, **kwargs)
         return self._cast(result) if isinstance(result, Tensor) else result

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -33,12 +32,15 @@ class Operation:
     reads: list[int]
     writes: list[int]
     parameters: list[nn.Parameter]
+    overwrites: list[int]
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", "").strip("_")
 
     def replay(self, values: dict[int, Tensor]) -> None:
+        # On a copy: the model may overwrite values that it never differentiates, and a replay is differentiated.
+        values.update({slot: values[slot].clone() for slot in self.overwrites})
         args, kwargs = map_leaves(lambda leaf: values[leaf.index] if isinstance(leaf, Slot) else leaf, self.arguments)
         values.update(zip(self.writes, _tensors(self.function(*args, **kwargs)), strict=True))
 
@@ -92,7 +94,11 @@ class Tape(TorchFunctionMode):
             # A replay must never write into a tensor that is not its own, which may be one of the model's buffers.
             self._replayable &= not any(output is constant for output in outputs for constant in constants)
             recorded = map_leaves(self._as_slot, arguments)
-            self.operations.append(Operation(func, recorded, reads, [self._track(out) for out in outputs], parameters))
+            overwrites = [self._slots[output] for output in outputs if output in self._slots]
+            # `detach` hides a dependence without removing it, as after a frozen backbone.
+            function = Tensor.clone if func is Tensor.detach else func
+            writes = [self._track(output) for output in outputs]
+            self.operations.append(Operation(function, recorded, reads, writes, parameters, overwrites))
             return result
         if self.start is None and any(tensor in self._from_integers for tensor in inputs):
             embeds = "embedding" in getattr(func, "__name__", "")
@@ -139,7 +145,7 @@ class Segment:
     last_axis: int = 0
 
     def __call__(self, state: Tensor) -> Tensor:
-        values = {self.first: state.movedim(0, self.first_axis).clone(memory_format=torch.contiguous_format)}
+        values = {self.first: state.movedim(0, self.first_axis).contiguous() if self.first_axis else state}
         for operation in self.operations:
             operation.replay(values)
         return values[self.last].movedim(self.last_axis, 0)

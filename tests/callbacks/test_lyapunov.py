@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.callbacks.lyapunov import LyapunovExponents
 from lfp_lightning.measure.recurrent import Unrolled
-from lfp_lightning.models import ConvNet, DeepNarrowNet
+from lfp_lightning.models import ConvNet, DeepNarrowNet, TwoLayerNet
 from tests.measure.lyapunov_references import dense_log_singular_values, inputs
 
 
@@ -91,6 +91,17 @@ def test_listed_layers_need_no_forward_at_all():
     assert LyapunovExponents(model.net).read(model, inputs(4, 3))["exponents"].item() == pytest.approx(
         expected, abs=1e-5
     )
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("in_features", [1, 3])
+def test_the_antisymmetric_network_starts_constant_and_is_read_through_its_whole_jacobian(activation, in_features):
+    model, x = TwoLayerNet(in_features, 512, activation=activation), inputs(8, in_features)
+    callback = LyapunovExponents(strict=True)
+    fit(model, [x, x[:, :1]], callback)
+    assert callback.history[0]["exponents"].item() == -math.inf and "whole Jacobian" in callback.context["notes"][0]
+    expected = dense_log_singular_values(model, x).mean().item()
+    assert callback.history[-1]["exponents"].item() == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_recurrent_cell_has_one_layer_per_time_step():

@@ -87,6 +87,12 @@ def written_through_a_view(x, y):
     return y
 
 
+def gated_in_place(x, y):
+    with torch.no_grad():
+        gate = (2 * y).relu_().sign_()
+    return gate * y + x
+
+
 SUBLAYERS = [f"encoder.layers.{index}{part}" for index in range(2) for part in (".self_attn", "")]
 
 
@@ -101,6 +107,7 @@ SUBLAYERS = [f"encoder.layers.{index}{part}" for index in range(2) for part in (
         (lambda: Encoder(False), (3, 8), SUBLAYERS),  # as many positions as inputs
         (Recurrent, (4, 2), ["lstm", "head"]),
         (lambda: Awkward(torch.add), (5,), ["0"]),
+        (lambda: Awkward(gated_in_place), (5,), ["0"]),
         (lambda: Awkward(written_into_a_buffer), (5,), ["model"]),
         (lambda: Awkward(written_through_a_view), (5,), ["model"]),
     ],
@@ -163,6 +170,13 @@ def test_a_compiled_submodule_is_measured_and_stays_compiled():
     torch.testing.assert_close(spectrum.per_input, expected, rtol=0, atol=1e-5)
     model(x)
     assert calls
+
+
+def test_a_detached_backbone_still_passes_changes_on():
+    frozen, x = Awkward(lambda _, y: y.detach()), inputs(3, 5)
+    measured = lyapunov_exponents(frozen, x).per_input
+    frozen.join = lambda _, y: y
+    torch.testing.assert_close(measured, dense_log_singular_values(frozen, x)[:, :1] / 2, rtol=0, atol=1e-5)
 
 
 def test_batch_statistics_are_refused():
