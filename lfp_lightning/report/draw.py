@@ -17,7 +17,7 @@ from lfp_lightning.report.chart import Chart, Heatmap, Series
 
 _STROKES: dict[str, dict[str, Any]] = {
     "solid": {"linewidth": 1.8, "markersize": 3.5},
-    "wide": {"linewidth": 4.2, "markersize": 7},
+    "wide": {"linewidth": 4.2, "markersize": 7, "alpha": 0.6, "markeredgewidth": 0},
     "thin": {"linewidth": 1.0, "markersize": 3},
     "dashed": {"linewidth": 1.8, "markersize": 2.5, "linestyle": (0, (3, 3))},
     "dotted": {"linewidth": 1.8, "markersize": 2.5, "linestyle": ":"},

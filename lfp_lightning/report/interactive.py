@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 _STROKES: dict[str, Json] = {
     "solid": {"line": {"width": 2.2}, "marker": {"size": 5}},
-    "wide": {"line": {"width": 5.5}, "marker": {"size": 10}},
+    "wide": {"line": {"width": 5.5}, "marker": {"size": 10}, "opacity": 0.6},
     "thin": {"line": {"width": 1.3}, "marker": {"size": 4}},
     "dashed": {"line": {"width": 2.2, "dash": "7px,7px"}, "marker": {"size": 3.5}},
     "dotted": {"line": {"width": 2.2, "dash": "dot"}, "marker": {"size": 3.5}},
@@ -123,6 +123,7 @@ def _trace(chart: Chart, series: Series) -> Json:
         "x": _packed(_positions(chart, x), "f8"),
         "y": _packed(y),
         "mode": stroke.get("mode", "lines+markers" if series.marked else "lines"),
+        "opacity": stroke.get("opacity", 1),
         "line": {**stroke.get("line", {}), "color": series.color},
         "marker": {**stroke["marker"], "color": series.color},
         "hovertemplate": "%{y:.4~g} at %{x:.4~g}",

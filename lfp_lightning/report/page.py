@@ -26,7 +26,7 @@ _QUESTIONS = {
 }
 _GLOSSES = {
     "spectrum": "Low frequencies make a function's broad shape, and high ones its detail.",
-    "lfp": "The theory predicts all of training from the initial weights.",
+    "lfp": "The linear frequency principle (LFP) predicts training from the initial weights.",
     "lyapunov": "A small change to the input either fades or grows with depth.",
 }
 
@@ -111,7 +111,7 @@ def _sections(run: Run, contents: Contents) -> list[_Section]:
     charts = contents.sections[run.name]
     ordered = sorted(run.records, key=lambda record: [*_QUESTIONS, record.kind].index(record.kind))
     sections = [_section(record, run, charts[record.name]) for record in ordered]
-    if charts[OWN_METRICS]:
+    if run.metrics or charts[OWN_METRICS]:
         sections.append(_Section("How well does it fit?", list(training.findings(run)), charts[OWN_METRICS]))
     return sections
 

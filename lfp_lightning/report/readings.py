@@ -85,3 +85,12 @@ def wants_log_scale(values: np.ndarray) -> bool:
     """Whether the values are all positive and span more than two decades."""
     finite = values[np.isfinite(values)]
     return bool(finite.size and finite.min() > 0 and finite.max() > 100 * finite.min())
+
+
+def starts_constant(record: Record) -> bool:
+    """Whether only the last layer is dead at step 0, and none afterwards: an output that starts at zero by design."""
+    readings = having(record, "layer_growth", "dead_fraction")[:2]
+    if not readings or readings[0]["step"] > 0 or readings[0]["dead_fraction"] < 1:
+        return False
+    revived = len(readings) == 1 or readings[1]["dead_fraction"] < 1
+    return revived and bool(np.isfinite(as_array(readings[0]["layer_growth"])[:-1]).all())

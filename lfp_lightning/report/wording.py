@@ -15,7 +15,7 @@ def number(value: float, digits: int = 3) -> str:
     ('−0.135', '12,346', '48', '−∞')
     """
     text = f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
-    return ("−" + text[1:] if text.startswith("-") else text).replace("inf", "∞")
+    return ("−" + text[1:] if text.startswith("-") else text).replace("inf", "∞").replace("nan", "NaN")
 
 
 def percent(fraction: float) -> str:
@@ -25,6 +25,8 @@ def percent(fraction: float) -> str:
     """
     if 0 < fraction < 1e-5:
         return "under 0.001%"
+    if fraction > 1e4:
+        return "over 1,000,000%"
     return f"{number(100 * fraction, 3 if 0.99 < fraction < 1 else 2)}%"
 
 

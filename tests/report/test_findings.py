@@ -135,6 +135,29 @@ def test_a_dead_network_has_no_exponent_in_the_summary():
     assert values == {"lyapunov/initial_regime": "dead", "lyapunov/final_regime": "dead"}
 
 
+def test_an_output_that_starts_at_zero_raises_no_alarm():
+    record = lyapunov_record(top=lambda step: 0.5 if step else -math.inf, depth=1)
+    initial, final = findings([record])
+    assert "dead" not in initial.text
+    assert (initial.advice, final.advice) == (None, None)
+    assert "the label says little" in final.text
+
+
+def test_a_network_that_starts_dead_or_dies_gets_the_fitting_advice():
+    assert "wider layers" in findings([lyapunov_record(top=lambda step: -math.inf)])[0].advice
+    died = findings([lyapunov_record(top=lambda step: -math.inf if step > 150 else -0.1)])[1]
+    assert "turned dead between steps 100 and 200" in died.text
+    assert "learning rate" in died.advice
+
+
+def test_after_a_divergence_that_is_the_only_advice():
+    record = spectrum_record([0, 10])
+    record.failures = [{"step": 20, "epoch": 0, "error": "FloatingPointError: the outputs hold NaN or infinity"}]
+    first, *others = findings([record])
+    assert first.advice.startswith("Lower the learning rate")
+    assert {finding.advice for finding in others} == {None}
+
+
 def test_a_plugins_scalars_become_findings():
     assert summary([plugin_record()]) == {"mine/final_norm": 1 + STEPS[-1]}
 

@@ -40,9 +40,10 @@ def charts(record: Record) -> Iterator[Chart]:
     yield Chart(
         "gap_by_frequency",
         "Gap at the target's main frequencies",
-        "Each gap is relative to the target's wave at that frequency. The curve that rises first shows where the "
-        "network leaves its prediction.",
+        "Each gap is relative to the target's wave at that frequency. If a curve crosses the dashed line, that is "
+        "where the network leaves its prediction.",
         parts.step_axis(record),
         parts.percent_axis("Gap"),
         parts.peak_curves(record, "frequency_gap", "Gap"),
+        [Level(f"{100 * GAP_LIMIT:g}% of the wave", 100 * GAP_LIMIT, style.REFERENCE)],
     )

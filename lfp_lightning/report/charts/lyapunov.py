@@ -9,7 +9,7 @@ from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
 from lfp_lightning.report.charts import parts
-from lfp_lightning.report.readings import as_array, column, having, steps_of
+from lfp_lightning.report.readings import as_array, column, having, starts_constant, steps_of
 
 _NAMED_UP_TO = 16  # layers whose names fit under an axis
 
@@ -18,7 +18,7 @@ def charts(record: Record) -> Iterator[Chart]:
     yield from _exponents(record)
     yield from _layer_growth(record)
     dead = parts.percent_curve(record, "dead_fraction", "Dead inputs", style.NETWORK)
-    if np.any(dead.y > 0):
+    if np.any(dead.y[1 if starts_constant(record) else 0 :] > 0):
         yield Chart(
             "dead_inputs",
             "Inputs whose signal dies",
@@ -46,7 +46,11 @@ def _exponents(record: Record) -> Iterator[Chart]:
         "Lyapunov exponents over training",
         "Above zero, a small change to the input grows from layer to layer (chaotic); below zero it fades (ordered)."
         + (" The band is one standard error over the inputs." if band is not None else "")
-        + (" An exponent of −∞, where the signal dies, is not drawn." if np.isneginf(exponents).any() else ""),
+        + (
+            " Where the output ignores the input, the exponent is −∞ and is not drawn."
+            if np.isneginf(exponents).any()
+            else ""
+        ),
         parts.step_axis(record),
         Axis("Exponent (ln growth per layer)"),
         series,

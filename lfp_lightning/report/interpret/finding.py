@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+DIVERGED = "Lower the learning rate, or clip the gradients: the network's values reached NaN or infinity."
+
 
 @dataclass(frozen=True)
 class Finding:

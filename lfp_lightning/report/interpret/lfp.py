@@ -9,6 +9,10 @@ from lfp_lightning.report.interpret.finding import Finding
 from lfp_lightning.report.readings import GAP_LIMIT, as_array, column, having, peak_labels, stack
 from lfp_lightning.report.wording import in_words, percent, when
 
+_FORECAST = (
+    "The theory held here, so try the command lfp forecast: it tells when gradient descent will learn each frequency "
+    "of your data, without training."
+)
 _DRIFT_LIMIT = 0.05  # below this, the change of the kernel is too small to explain a gap
 
 
@@ -48,6 +52,7 @@ def _gap(record: Record, drift: tuple[int, float] | None) -> Iterator[Finding]:
             f"The network followed the linear theory: up to step {last:,}, its largest gap to {source} was "
             f"{percent(largest)}."
         )
+        advice = _FORECAST
     yield Finding("max_gap", text, largest, advice=advice, details=details)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from lfp_lightning.record import Reading, Record
 from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.readings import as_array, having
-from lfp_lightning.report.wording import number, percent, plural, when
+from lfp_lightning.report.readings import as_array, having, starts_constant
+from lfp_lightning.report.wording import number, percent, when
 
 _RESCALE = "lfp_lightning.measure.rescale_to_exponent scales them to an exponent that you choose."
 _REVIVAL = "Lower the learning rate: training killed the signal, as large steps can do to ReLU layers."
@@ -21,24 +21,24 @@ def findings(record: Record) -> Iterator[Finding]:
     if not readings:
         return
     first, last = readings[0], readings[-1]
-    caveat = " With so few layers, the label says little." if last["depth"] < _DEEP and last["regime"] != "dead" else ""
     if first["step"] == 0:
-        yield Finding(
-            "initial_regime",
-            f"At initialisation the network was {_state(first)}: {_meaning(first)}.{caveat if first is last else ''}",
-            first["regime"],
-            advice=_remedy(first),
-            details={"initial_top": _top(first)},
-        )
-    if last["step"] > 0:
-        others = [index for index, reading in enumerate(readings) if reading["regime"] != last["regime"]]
-        if others:
-            change = when(readings[others[-1]]["step"], readings[others[-1] + 1]["step"])
-            text = f"At step {last['step']:,} it is {_state(last)}: {_meaning(last)}. It turned so {change}."
+        if starts_constant(record):
+            text, advice = (
+                "At initialisation the output is constant, as a zero or antisymmetric readout makes it.",
+                None,
+            )
         else:
-            text = f"At step {last['step']:,} it is {'still ' if len(readings) > 1 else ''}{_state(last)}."
-        advice = _REVIVAL if last["regime"] == "dead" != first["regime"] else None
-        yield Finding("final_regime", text + caveat, last["regime"], advice=advice, details={"final_top": _top(last)})
+            text, advice = f"At initialisation {_state(first, verdict=first is last)}.", _remedy(first)
+        yield Finding("initial_regime", text, first["regime"], advice=advice, details={"initial_top": _top(first)})
+    if last["step"] > 0:
+        text = f"At step {last['step']:,} {_state(last, verdict=True)}."
+        others = [index for index, reading in enumerate(readings) if reading["regime"] != last["regime"]]
+        if others and (last["depth"] >= _DEEP or last["regime"] == "dead"):
+            text += (
+                f" It turned {last['regime']} {when(readings[others[-1]]['step'], readings[others[-1] + 1]['step'])}."
+            )
+        advice = _REVIVAL if last["regime"] == "dead" and others else None
+        yield Finding("final_regime", text, last["regime"], advice=advice, details={"final_top": _top(last)})
     yield from _dead_inputs(last)
     yield from _strongest_layer(record, last)
 
@@ -47,23 +47,23 @@ def _top(reading: Reading) -> float:
     return float(reading["exponents"][0])
 
 
-def _state(reading: Reading) -> str:
-    if not math.isfinite(_top(reading)):
-        return "dead"
-    error = float(reading["standard_error"][0]) if "standard_error" in reading else math.nan
-    spread = f" ± {number(error, 2)}" if 5e-4 <= error < math.inf else ""
-    return f"{reading['regime']}, with a top exponent of {number(_top(reading))}{spread}"
-
-
-def _meaning(reading: Reading) -> str:
+def _state(reading: Reading, verdict: bool) -> str:
+    """A shallow network's regime is named only in the last word on it, the ``verdict``, and with a warning."""
+    depth, regime = reading["depth"], reading["regime"]
     if not math.isfinite(_top(reading)):
         dead = np.flatnonzero(np.isneginf(as_array(reading.get("layer_growth", []))))
-        layer = f"gets past layer {dead[0] + 1:,} of {reading['depth']:,}" if dead.size else "reaches the last layer"
-        return f"no small change to the input {layer}"
-    decades = _top(reading) * reading["depth"] / math.log(10)
+        layer = f"gets past layer {dead[0] + 1:,} of {depth:,}" if dead.size and depth > 1 else "reaches the output"
+        return f"the network is dead: no small change to the input {layer}"
+    error = float(reading["standard_error"][0]) if "standard_error" in reading else math.nan
+    exponent = number(_top(reading)) + (f" ± {number(error, 2)}" if 5e-4 <= error < math.inf else "")
+    decades = _top(reading) * depth / math.log(10)
     factor = number(10 ** abs(decades), 2) if abs(decades) < 6 else f"1e{abs(decades):.0f}"
     effect = "keeps its size" if factor == "1" else f"{'grows' if decades > 0 else 'shrinks'} about {factor}-fold"
-    return f"over its {plural(reading['depth'], 'layer')}, a small change to the input {effect}"
+    way = f"over {depth:,} layers" if depth > 1 else "on its way to the output"
+    change = f"a small change to the input {effect} {way} (top exponent {exponent})"
+    if depth >= _DEEP:
+        return f"the network is {regime}: {change}"
+    return f"{change}. That counts as {regime}, but with so few layers the label says little" if verdict else change
 
 
 def _remedy(initial: Reading) -> str | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from lfp_lightning.report.interpret.finding import Finding
+from lfp_lightning.report.interpret.finding import DIVERGED, Finding
 from lfp_lightning.report.run import Run, split_of
 from lfp_lightning.report.wording import listed, number, percent
 
@@ -24,5 +24,5 @@ def findings(run: Run) -> Iterator[Finding]:
     if losses:
         diverged = not all(map(math.isfinite, losses.values()))
         text = listed([f"{name} {number(value)}" for name, value in losses.items()])
-        advice = "Lower the learning rate: the loss is no longer finite." if diverged else None
+        advice = DIVERGED if diverged else None
         yield Finding("loss", f"Last logged: {text}.", list(losses.values())[-1], advice=advice)
