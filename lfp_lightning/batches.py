@@ -89,8 +89,8 @@ def _draw(source: Any, size: int | None) -> Iterator[Any]:
         items = _stream(dataset) if indices is None else (dataset[i] for i in seeded_rows(len(indices), size).tolist())
         yield from map(collate, items) if isinstance(source, DataLoader) else items
     elif indices is None:
-        items = list(islice(_stream(dataset), size))
-        yield from [collate(items)] if items else []
+        if points := list(islice(_stream(dataset), size)):
+            yield collate(points)
     elif indices:
         chosen = [indices[row] for row in seeded_rows(len(indices), size).tolist()]
         if isinstance(source, DataLoader) and source.batch_sampler is None:

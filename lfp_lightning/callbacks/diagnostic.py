@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from lfp_lightning import report
-from lfp_lightning.callbacks.engine.calling import Forward, call_model
+from lfp_lightning.callbacks.engine.calling import CallError, Forward, call_model
 from lfp_lightning.callbacks.engine.hooks import TrainerHooks
 from lfp_lightning.callbacks.engine.options import Options, default_name_of
 from lfp_lightning.callbacks.engine.ranks import Rows
@@ -141,7 +141,7 @@ class Diagnostic(TrainerHooks):
         except (RuntimeError, TypeError, IndexError) as error:
             if self.history or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise ValueError(
+            raise CallError(
                 f"{type(self).__name__} could not call the model on inputs of shape {tuple(x.shape)} and {x.dtype} "
                 f"({error}). If it takes something else, pass forward=lambda model, x: ..., or unpack=, or probe=."
             ) from error

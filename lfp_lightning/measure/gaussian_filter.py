@@ -29,26 +29,29 @@ class GaussianFilter:
 
     Args:
         x: Inputs, (n, ...).
-        y: Targets, (n, ...).
+        y: Targets, (n, ...), for :meth:`errors`.
         variance: δ, in squared input units; by default chosen from the distances between the points.
     """
 
-    def __init__(self, x: Tensor, y: Tensor, *, variance: float | None = None) -> None:
+    def __init__(self, x: Tensor, y: Tensor | None = None, *, variance: float | None = None) -> None:
         self._rows = seeded_rows(len(x), MOST_POINTS)
         points = as_rows(x[self._rows])
         points = points - points.mean(0)
         squared_distances = torch.cdist(points, points).square_().fill_diagonal_(0)
         self.variance = _choose_variance(squared_distances) if variance is None else variance
         self._average = squared_distances.div_(-2 * self.variance).softmax(1)
-        self._y = as_rows(y[self._rows])
-        self._target_norms = self._norms(self._y)
+        self._target = None if y is None else (as_rows(y), self.norms(y))
 
-    def _norms(self, values: Tensor) -> Tensor:
-        low = self._average @ values
-        return torch.stack([low.norm(), (values - low).norm()])
+    def norms(self, values: Tensor) -> Tensor:
+        """‖low‖ and ‖high‖ of ``values`` (n, ...)."""
+        rows = as_rows(values[self._rows])
+        low = self._average @ rows
+        return torch.stack([low.norm(), (rows - low).norm()])
 
     def errors(self, output: Tensor) -> tuple[float, float]:
         """The relative errors of the low and of the high part of ``output`` (n, ...). NaN for a part that y lacks."""
-        errors = self._norms(as_rows(output[self._rows]) - self._y) / self._target_norms
-        low, high = errors.where(self._target_norms > 1e-9 * self._y.norm(), torch.nan).tolist()
+        if self._target is None:
+            raise ValueError("Errors are relative to a target. Pass y to GaussianFilter.")
+        y, sizes = self._target
+        low, high = (self.norms(as_rows(output) - y) / sizes).where(sizes > 1e-9 * sizes.sum(), torch.nan).tolist()
         return low, high

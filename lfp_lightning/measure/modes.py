@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,8 @@ def differentiable(model: nn.Module | None = None) -> Iterator[None]:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         if model is None or any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+            for backend in backends:
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False
         yield

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lfp_lightning.measure.basis import Basis
 from lfp_lightning.measure.fourier import EvenFourierSum
+from lfp_lightning.measure.rings import find_lattice
 
 _MOST_BANDS_ON_A_LINE = 256
 _BANDS_OF_A_PROJECTION = 64
@@ -51,16 +52,18 @@ class ProjectionBasis(Basis):
 
     def __init__(self, t: Tensor, *, on_a_line: bool) -> None:
         n = len(t)
-        # The range of n uniform points falls short of their interval by this factor, on average.
-        spacing = 2 * math.pi / (float(t.max() - t.min()) * (n + 1) / (n - 1))
+        lattice = find_lattice(t[:, None]) if on_a_line else None
+        even = lattice is not None and lattice.complete
+        # The range of n points falls short of their interval: by one cell if even, and by two on average if scattered.
+        spacing = 2 * math.pi / (float(t.max() - t.min()) * (n if even else n + 1) / (n - 1))
         if on_a_line:
             self._sum = EvenFourierSum(t, spacing, min(max(n // 2, 1), _MOST_BANDS_ON_A_LINE))
         else:
             self._sum = EvenFourierSum(t, spacing / _OVERSAMPLING, _BANDS_OF_A_PROJECTION)
         self.grid = self._sum.frequencies
         self.axis_label = f"frequency{'' if on_a_line else ' along the projection'} (radians per input unit)"
-        self.noise_variance = torch.full_like(self.grid, 1 / n)
-        self.noise_terms = torch.full_like(self.grid, 2)
+        if not even:
+            self.noise_variance, self.noise_terms = torch.full_like(self.grid, 1 / n), torch.full_like(self.grid, 2)
         overlap = torch.exp(1j * self.grid[0] * t).mean().abs()
         self.resolved = bool(overlap < 0.2)
 

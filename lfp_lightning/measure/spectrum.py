@@ -77,10 +77,7 @@ class TargetSpectrum:
         _check_points(points, self._y)
         self.notes: list[str] = []
         wanted = None if frequencies is None else _as_frequencies(frequencies, points.shape[1])
-        self._mean = self._y.mean(0)
-        centred, centred_y = points - points.mean(0), self._y - self._mean
-        self._spread = float(centred_y.norm()) / len(points) ** 0.5
-
+        centred = points - points.mean(0)
         unit, remark = principal_direction(centred) if direction is None else (_as_unit(direction, centred), None)
         self.coordinate = points[:, 0] if points.shape[1] == 1 else centred @ unit
         exact = None
@@ -90,6 +87,11 @@ class TargetSpectrum:
         self.notes += [remark] if remark and exact is None else []
         self.basis, self.axis_label, self.grid = self._basis.name, self._basis.axis_label, self._basis.grid
 
+        # An image's mean is one number for each channel: what all the images share still has a spectrum.
+        self._pixels = y.shape[2:].numel() if isinstance(exact, ImageBasis) else 1
+        self._mean = self._mean_of(self._y)
+        centred_y = self._y - self._mean
+        self._spread = float(centred_y.norm()) / len(points) ** 0.5
         bands = self._basis.bands(centred_y)
         self.grid_target = _norm(bands)
         self._significant = significant_bands(self._basis, self.grid_target, centred_y)
@@ -141,10 +143,13 @@ class TargetSpectrum:
         return {
             "output": self._at_frequencies(centred, output_bands),
             "error": self._relative(self._at_frequencies(residual, residual_bands)),
-            "mean_error": float(residual.mean(0).norm()) / self._spread,
+            "mean_error": float(self._mean_of(residual).norm()) / self._spread,
             "grid_output": _norm(output_bands),
             "grid_error": (_norm(residual_bands) / self.grid_target).where(self._significant, torch.nan),
         }
+
+    def _mean_of(self, rows: Tensor) -> Tensor:
+        return rows.mean(0).view(-1, self._pixels).mean(1).repeat_interleave(self._pixels)
 
     def _rows(self, values: Tensor) -> Tensor:
         rows = as_rows(values)

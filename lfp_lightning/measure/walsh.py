@@ -34,12 +34,9 @@ class WalshBasis(Basis):
         for _ in range(dimension):
             self._degree = torch.cat([self._degree, self._degree + 1])
         self.grid = torch.arange(1, dimension + 1, dtype=torch.float64)
-        n, size = len(corners), 1 << dimension
-        distinct = len(corners.unique()) == n
-        if not (distinct and n == size):
+        if not len(corners) == len(corners.unique()) == 1 << dimension:
             self.noise_terms = self._degree.bincount()[1:].double()
-            # A sample without repeats is less noisy the more of the cube it covers.
-            self.noise_variance = self.noise_terms / n * ((size - n) / (size - 1) if distinct else 1)
+            self.noise_variance = self.noise_terms / len(corners)
 
     def bands(self, values: Tensor) -> Tensor:
         outputs = values.shape[1]

@@ -12,6 +12,10 @@ from lfp_lightning.unpacking import output_tensor
 Forward = Callable[[Any, Tensor], Any]
 
 
+class CallError(ValueError, RuntimeError):
+    """The model refused the probe. Still a RuntimeError, for measurements that catch torch's and try another way."""
+
+
 def _only_network(model: nn.Module) -> nn.Module:
     """What stands in for a missing ``forward``: the one submodule that holds every parameter."""
     holders = {name: child for name, child in model.named_children() if any(True for _ in child.parameters())}

@@ -83,8 +83,8 @@ class Twin(LinearisedCopy):
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         # Train and eval flags, dropout rates, annealed coefficients and freezing are set by hooks the copy never runs.
-        for real, twin in self._modules:
-            vars(twin).update({name: value for name, value in vars(real).items() if type(value) in _SETTINGS})
+        for module, counterpart in self._modules:
+            vars(counterpart).update({name: value for name, value in vars(module).items() if type(value) in _SETTINGS})
         for real, twin in self._parameters:
             twin.requires_grad_(real.requires_grad)
         # Not cleared after the step, because a loss scaler may have skipped that.
@@ -121,8 +121,8 @@ class Twin(LinearisedCopy):
         self._optimizer.step()
         if self._unchecked:
             self._unchecked = False
-            real, twin = ([parameter.grad for parameter in side] for side in zip(*self._parameters, strict=True))
-            if not agree(twin, real, low_precision=is_low_precision(trainer)):
+            expected, found = ([parameter.grad for parameter in side] for side in zip(*self._parameters, strict=True))
+            if not agree(found, expected, low_precision=is_low_precision(trainer)):
                 raise RuntimeError(
                     "the twin's first gradient differs from the network's, so it is not following the same training. "
                     "Something other than training_step changes the batch, the random numbers or the gradients, or "
