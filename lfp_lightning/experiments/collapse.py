@@ -41,7 +41,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
 
 
 def _collapse(axes: Axes, verdicts: Verdicts, generator: torch.Generator, count: int) -> dict[str, Any]:
-    widths, depths = (2, 4, 6), np.arange(1, DEPTH + 1)
+    widths, depths = (2, 4, 6), range(1, DEPTH + 1)
     dead, exact = [], []
     for width, color in zip(widths, style.SERIES, strict=False):
         prior = NetworkPrior([width] * (DEPTH + 1), gain=math.sqrt(width), activate_output=True)
@@ -84,7 +84,7 @@ def _forgetting(
         if setting != _ORDERED:
             shares = np.full(len(cosine), 1 / len(cosine))
             cosines.hist(
-                cosine.clamp(-1, 1), 21, (-1, 1), weights=shares, histtype="step", lw=2, color=color, label=label
+                cosine.clamp(-1, 1), 21, range=(-1, 1), weights=shares, histtype="step", lw=2, color=color, label=label
             )
         values[label] = {
             "growth_per_layer": rates[setting].mean() if setting != _SIGNED else None,
@@ -94,10 +94,10 @@ def _forgetting(
     exact = gaussian_exponents(*_ORDERED[:2])[0].item()
     guide = np.array([_FROM, _TO])
     distances.semilogy(guide, 20 * np.exp(exact * guide), "--", color=style.PREDICTION, label="Exact slope, no biases")
-    distances.set(title="Ordered tanh networks forget; chaotic ones do not", xlabel="Layer")
-    distances.set_ylabel("Distance between two inputs' states (geometric mean)")
-    cosines.set(title="Without biases a sign survives", ylabel="Share of networks", ylim=(0, 1.3))
-    cosines.set_xlabel(f"Cosine between two orthogonal inputs' states at layer {DEPTH}")
+    distances.set(title="Tanh networks forget only if ordered", xlabel="Layer")
+    distances.set_ylabel("Distance of two states (geometric mean)")
+    cosines.set(title="Without biases a sign survives", ylabel="Share of networks", ylim=(0, 1.05))
+    cosines.set_xlabel(f"Cosine at layer {DEPTH}, of two orthogonal inputs")
     distances.legend(fontsize=8, loc="lower left")
     cosines.legend(fontsize=8, loc="upper left")
 

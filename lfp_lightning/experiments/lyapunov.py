@@ -1,4 +1,4 @@
-"""Measured Lyapunov exponents against the exact finite-width law (Theorem 2), and the phase diagram of tanh networks."""
+"""Lyapunov exponents against the exact finite-width law (Theorem 2), and the phase diagram of tanh networks."""
 
 import math
 from collections.abc import Callable
@@ -85,9 +85,9 @@ def _theorem_2(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, w
         runs = [_stretches(_layers(draw(generator, (depth, w, w))), torch.zeros(1, w)) for w in widths]
         growth[name] = np.concatenate(runs, axis=1)
         axes.errorbar(widths, *mean_and_error(growth[name]), fmt="o", ms=4, color=color, label=f"{name} weights")
-    dense = np.arange(widths[0], widths[-1] + 1)
+    dense = range(widths[0], widths[-1] + 1)
     axes.plot(dense, [gaussian_exponents(w)[0] for w in dense], color=style.PREDICTION, label="Exact, Gaussian weights")
-    axes.plot(dense, -1 / dense, "--", color=style.REFERENCE, label="The paper's −1/w")
+    axes.plot(dense, -1 / np.array(dense), "--", color=style.REFERENCE, label="The paper's −1/w")
     axes.axhline(0, color=style.TARGET, lw=0.8)
     axes.set(title="Theorem 2: stable at variance 1/w", xlabel="Width w", ylabel="Top exponent at the origin")
     axes.set_xscale("log")
@@ -118,7 +118,7 @@ def _phases(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widt
     top, places = growth.mean(0), np.log2(widths)
     mesh = axes.pcolormesh(places, gains, top, cmap="RdBu_r", norm=TwoSlopeNorm(0, -0.8, 0.3), shading="nearest")
     axes.figure.colorbar(mesh, ax=axes, label="Top exponent along the trajectory")
-    dense = np.arange(widths[0], widths[-1] + 1)
+    dense = range(widths[0], widths[-1] + 1)
     axes.plot(np.log2(dense), [stability_threshold(w) for w in dense], color=style.TARGET, label="Exact: origin repels")
     onsets = [_onset(gains, column) for column in top.T]
     axes.plot(places, onsets, "o-", color=style.NETWORK, label="Measured onset of chaos")

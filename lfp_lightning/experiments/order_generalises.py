@@ -23,7 +23,7 @@ _FITS_FROM = 0.95
 
 
 def run(quick: bool = False, seed: int = 0) -> Outcome:
-    repeats, depth, steps, test_points = (8, 8, 120, 300) if quick else (16, 20, 1000, 2000)
+    repeats, depth, steps, test_points = (8, 8, 120, 300) if quick else (10, 20, 1000, 2000)
     optimizers = {
         "Adam": (torch.optim.Adam, 5e-3 if quick else 1e-3),
         "SGD": (torch.optim.SGD, 0.05 if quick else 0.01),

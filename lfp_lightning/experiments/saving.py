@@ -1,13 +1,12 @@
 """An experiment's outcome on disk: its figures as PNG and PDF, and summary.json."""
 
-import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from lfp_lightning import __version__
 from lfp_lightning.experiments.outcome import Outcome
+from lfp_lightning.strict_json import write_json
 
 FORMAT_VERSION = 1
 _DOTS_PER_INCH = 130
@@ -30,18 +29,5 @@ def save_outcome(outcome: Outcome, directory: Path, settings: dict[str, Any]) ->
 
 
 def save_summary(summary: dict[str, Any], directory: Path) -> None:
-    """Write strict JSON, in which a number that is not finite is null."""
     directory.mkdir(parents=True, exist_ok=True)
-    content = _plain({"format_version": FORMAT_VERSION, "lfp_lightning": __version__} | summary)
-    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
-    (directory / "summary.json").write_text(text + "\n", encoding="utf-8")
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    write_json(directory / "summary.json", {"format_version": FORMAT_VERSION, "lfp_lightning": __version__} | summary)

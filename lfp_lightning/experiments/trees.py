@@ -44,7 +44,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     notes = [
         "The proof's bound P(f) ≥ ¼(8n)^−L fails for every literal when L counts internal nodes, as the paper defines "
         "it. The bound drawn here counts leaves.",
-        "Parity is left out at sample sizes where a search reached its cap; summary.json has its acceptance rate there.",
+        "A curve ends where a search reached its cap, as it does for parity. summary.json records where.",
     ]
     return Outcome(verdicts.checks(), {"trees": figure}, values, notes)
 
@@ -128,7 +128,7 @@ def _overfitting(axes: Axes, verdicts: Verdicts, generator: np.random.Generator,
             overfits[index] += is_poor[tree.truth_tables()[0]]
             exact[index] += np.average(is_poor[consistent], weights=law[consistent]) / repeats
             uniform[index] += is_poor[consistent].mean() / repeats
-    grid = np.arange(1, sizes[-1] + 1)
+    grid = range(1, sizes[-1] + 1)
     bound = np.array([overfitting_bound(4, 1, size, EPSILON) for size in grid])
     axes.semilogy(grid, bound, color=style.TARGET, label="Theorem 1's bound")
     axes.semilogy(

@@ -80,7 +80,8 @@ def as_dense(layer: Layer) -> Dense | None:
     if len(parts) not in (1, 2) or type(parts[0]) is not nn.Linear:
         return None
     activation = parts[1] if len(parts) == 2 else nn.Identity()
-    if type(activation) not in _ELEMENTWISE or any(p._forward_hooks or p._forward_pre_hooks for p in [layer, *parts]):
+    modules: list[Any] = [layer, *parts]
+    if type(activation) not in _ELEMENTWISE or any(m._forward_hooks or m._forward_pre_hooks for m in modules):
         return None
     return Dense(parts[0].weight, parts[0].bias, torch.tanh if type(activation) is nn.Tanh else activation)
 

@@ -32,10 +32,12 @@ class FoundLayers:
 
 def layer_chain(network: Network, x: Tensor) -> LayerChain:
     """The chain that ``x`` passes through: as the network offers it, as it is listed, or as it is found."""
-    if hasattr(network, "layer_chain"):
-        return network.layer_chain(x)
-    if isinstance(network, nn.ModuleList) or not callable(network):
+    if (offer := getattr(network, "layer_chain", None)) is not None:
+        return offer(x)
+    if isinstance(network, nn.ModuleList) or (isinstance(network, Iterable) and not callable(network)):
         return listed_chain(list(network), x)
+    if not callable(network):
+        raise ValueError(f"The network must be a model, a function or a list of layers, not {type(network).__name__}.")
     return find_layers(network, x, network if isinstance(network, nn.Module) else None)
 
 

@@ -55,7 +55,8 @@ def search(
     ``join(parts, count)`` gives the first ``count`` candidates of the parts.
     """
     check_budget(count, max_attempts)
-    parts, places = [], []
+    parts: list[Candidates] = []
+    places = []
     drawn, found, batch = 0, 0, _FIRST_BATCH
     with progress_bar(count, "fits", progress) as bar:
         while found < count and drawn < max_attempts:
