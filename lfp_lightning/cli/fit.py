@@ -1,6 +1,8 @@
 """``lfp fit``: train a preset or the user's own configuration, with the diagnostics."""
 
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
+import signal
+
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lfp_lightning.cli.fit_settings import FitSettings
 from lfp_lightning.data import TableData
@@ -32,3 +34,6 @@ def fit(settings: FitSettings, name: str) -> RunResult | None:
         )
     except MisconfigurationException as error:
         raise ValueError(str(error)) from error
+    except SIGTERMException:
+        # Lightning would exit with 0, and a scheduler would take the run for finished.
+        raise SystemExit(128 + signal.SIGTERM) from None

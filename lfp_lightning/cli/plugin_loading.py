@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 
@@ -66,7 +66,7 @@ def load_classes(source: str, load: Callable[[], Any]) -> list[type[Diagnostic]]
     return classes
 
 
-def _is_plugin(candidate: type) -> bool:
+def _is_plugin(candidate: type) -> TypeGuard[type[Diagnostic]]:
     return issubclass(candidate, Diagnostic) and candidate.measure is not Diagnostic.measure
 
 

@@ -95,7 +95,7 @@ def _read_frame(path: Path, layout: Layout, encoding: str) -> "pd.DataFrame":
 
 
 def _named(path: Path, frame: "pd.DataFrame", header: list[str] | None) -> "pd.DataFrame":
-    names = {}
+    names: dict[int, str] = {}
     for index, column in frame.items():
         name = header[index] if header and index < len(header) else ""
         # An unnamed first column under a header is the row index that pandas and R write.

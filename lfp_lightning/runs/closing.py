@@ -1,16 +1,16 @@
 """What a run leaves and says at its end: ``summary.json``, ``report.html`` and a few lines of findings."""
 
-import json
 import math
 import shutil
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from lfp_lightning import __version__
 from lfp_lightning.record import Record, load_records
 from lfp_lightning.runs.directory import READINGS, REPORT, SUMMARY
+from lfp_lightning.strict_json import write_json
 
 SUMMARY_FORMAT = 1
 
@@ -50,7 +50,7 @@ def close_run(directory: Path, status: Status, steps: int, metrics: dict[str, fl
         "diagnostics": report.summary(records),
         "findings": [{"key": finding.key, "text": finding.text, "value": finding.value} for finding in findings],
     }
-    (directory / SUMMARY).write_text(json.dumps(_strict_json(summary), indent=2) + "\n", encoding="utf-8")
+    write_json(directory / SUMMARY, summary)
 
     print(f"\n{status.capitalize()} after {steps:,} steps. {_scores(metrics)}".rstrip())
     width = min(shutil.get_terminal_size((100, 24)).columns, 120)
@@ -72,12 +72,3 @@ def _scores(metrics: dict[str, float]) -> str:
     if not math.isfinite(metrics.get("train/loss", 0.0)):
         sentences.append("Training diverged: lower the learning rate.")
     return " ".join(sentences)
-
-
-def _strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _strict_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

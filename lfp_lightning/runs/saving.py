@@ -1,8 +1,11 @@
 """Callbacks that keep a run's readings and its last checkpoint on disk while it trains."""
 
+import multiprocessing
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from lfp_lightning.record import save_records
 from lfp_lightning.runs.directory import LAST_CHECKPOINT, READINGS
 
 STEPS_KEY = "steps"
+_WORKER_GRACE_SECONDS = 20
 
 
 class _Pace:
@@ -43,24 +47,32 @@ class SaveReadings(Callback):
         self._pace = _Pace()
         self._training = False
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning does not call `on_exception` in spawned or forked workers, and they skip `atexit`.
+        if multiprocessing.parent_process() is not None and trainer.strategy.launcher is not None:
+            Finalize(None, self._save, (trainer,), exitpriority=0)
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._training = True
         if self._pace.due:
             self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        # The parent of spawned workers gets this call too, and its callbacks have seen nothing.
-        if self._training:
-            self._save(trainer)
+        self._save(trainer)
+        # The parent of workers has seen nothing itself, and must let them write before it makes the report.
+        for worker in getattr(trainer.strategy.launcher, "procs", ())[:1]:
+            if isinstance(worker, BaseProcess):
+                worker.join(_WORKER_GRACE_SECONDS)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training = True  # also for a resumed run that had no step left
         self._save(trainer)
         # These metrics are all that spawned workers hand back to their parent.
         trainer.callback_metrics[STEPS_KEY] = torch.tensor(trainer.global_step)
 
     def _save(self, trainer: Trainer) -> None:
         with self._pace.job():
-            if trainer.is_global_zero:
+            if self._training and trainer.is_global_zero:
                 callbacks = trainer.callbacks  # type: ignore[attr-defined]
                 save_records([c.record for c in callbacks if isinstance(c, Diagnostic)], self._path)
                 for logger in trainer.loggers:

@@ -30,7 +30,7 @@ def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> Wan
 
     if mode != "offline" and wandb.login(prompt=False, verify=False):
         try:
-            return _start(directory, config, wandb.Settings(mode="online", console="off", silent=True))
+            return _start(directory, config, mode="online")
         except wandb.Error as error:
             if mode == "online":
                 raise OSError(f"wandb could not start an online run ({error}). Pass --wandb offline.") from error
@@ -38,17 +38,17 @@ def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> Wan
     elif mode == "online":
         raise ValueError("wandb cannot log online: run `wandb login` and unset WANDB_MODE, or pass --wandb offline.")
     # The system monitor and the machine's metadata would ask a cloud's metadata server.
-    quiet = {"console": "off", "silent": True, "x_disable_stats": True, "x_disable_meta": True}
-    return _start(directory, config, wandb.Settings(mode="offline", **quiet))
+    return _start(directory, config, mode="offline", x_disable_stats=True, x_disable_meta=True)
 
 
-def _start(directory: Path, config: dict[str, Any], settings: Any) -> WandbLogger:
+def _start(directory: Path, config: dict[str, Any], **settings: Any) -> WandbLogger:
     import wandb
 
     project = os.environ.get("WANDB_PROJECT") or wandb.setup().settings.project or "lfp-lightning"
     name = os.environ.get("WANDB_NAME", directory.name)
     # Started here and not by the logger, which passes arguments that wandb warns about.
-    run = wandb.init(project=project, name=name, dir=directory, config=config, settings=settings)
+    quiet = wandb.Settings(console="off", silent=True, **settings)
+    run = wandb.init(project=project, name=name, dir=directory, config=config, settings=quiet)
     run.define_metric(_STEP_AXIS)
     run.define_metric("*", step_metric=_STEP_AXIS, step_sync=True)
     return WandbLogger(save_dir=directory, project=project, experiment=run)

@@ -9,6 +9,7 @@ import yaml
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from torch.multiprocessing import ProcessRaisedException
 
 from lfp_lightning.data import ParityData, SyntheticData
 from lfp_lightning.models import MLP
@@ -139,3 +140,10 @@ def test_forked_workers_leave_the_same_directory_as_one_process():
     assert (files("out/run"), forked.steps) == (FILES, 12)
     assert forked.metrics == pytest.approx(single.metrics, rel=1e-5)
     pd.testing.assert_frame_equal(pd.read_csv("out/run/metrics.csv"), pd.read_csv("single/metrics.csv"), rtol=1e-5)
+
+
+def test_forked_workers_that_fail_still_leave_their_latest_readings():
+    with pytest.raises(ProcessRaisedException, match="out of memory"):
+        run(AtStep(9, fail), devices=2, strategy="ddp_fork")
+    assert (files("out/run"), summary()["status"]) == (FILES, "failed")
+    assert [reading["step"] for reading in load_records("out/run/readings.pt")[0].history] == [0, 4, 8]

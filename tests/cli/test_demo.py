@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+from lfp_lightning.cli import main
+from lfp_lightning.record import load_records
+
+
+def test_the_demo_learns_the_low_frequency_first_when_its_forecast_says(capsys):
+    assert main(["demo", "--run_dir", "demo"]) == 0
+    before, _, after = capsys.readouterr().out.partition("Run directory")
+    records = {record.name: record.history for record in load_records("demo/readings.pt")}
+    assert max(reading["gap"] for reading in records["lfp"]) < 0.01
+    assert len(records["lyapunov"]) == 21
+
+    steps = [reading["step"] for reading in records["spectrum"]]
+    assert steps[:5] == [0, 1, 2, 3, 4]
+    assert len(steps) < 70
+    low, high = (next(r["step"] for r in records["spectrum"] if r["error"][k] <= 0.1) for k in (0, 1))
+    assert 10 * low < high
+
+    rows = re.findall(r"([\d,]+) +([\d,]+) to ([\d,]+) +agrees", after)
+    assert len(rows) == 2
+    for row, reached in zip(rows, (low, high), strict=True):
+        forecast, earliest, latest = (int(number.replace(",", "")) for number in row)
+        assert row[0] in before
+        assert (earliest, latest) == (steps[steps.index(reached) - 1] + 1, reached)
+        assert 0.98 * earliest <= forecast <= 1.02 * latest
+    assert Path("demo/report.html").is_file()

@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+
+from lfp_lightning import models
+from lfp_lightning.cli import main
+from lfp_lightning.record import load_records
+from tests.data.class_folders import write_class_folders
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+SMALL = "--preset synthetic --model.width 512 --data.n_train 47 --data.repeats 5 --trainer.accelerator cpu"
+
+
+def fit(command, run_dir="run"):
+    assert main(["fit", "--wandb=disabled", f"--run_dir={run_dir}", *command.split()]) == 0
+    return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def assert_same_run(one, other, rtol):
+    """The same weights, readings and logged metrics."""
+    weights = [torch.load(Path(run, "checkpoints/last.ckpt"), weights_only=True)["state_dict"] for run in (one, other)]
+    torch.testing.assert_close(*weights, rtol=rtol, atol=rtol)
+    records = [load_records(Path(run, "readings.pt")) for run in (one, other)]
+    assert [record.name for record in records[1]] == ["spectrum", "lfp", "lyapunov"]
+    for first, second, key in zip(*records, ("error", "gap", "exponents"), strict=True):
+        readings = [{reading["step"]: reading[key] for reading in record.history} for record in (first, second)]
+        torch.testing.assert_close(*readings, rtol=rtol, atol=rtol)
+    tables = [pd.read_csv(Path(run, "metrics.csv")).groupby("step").last() for run in (one, other)]
+    pd.testing.assert_frame_equal(*tables, rtol=rtol, atol=rtol)
+
+
+def test_the_parity_preset_fits_its_points_and_does_worse_than_chance_on_the_rest():
+    metrics = fit("--preset parity --spectrum.every_n_epochs 40 --lfp null --lyapunov null")["metrics"]
+    assert metrics["train/accuracy"] == 1
+    assert metrics["test/accuracy"] < 0.5
+
+
+DATA = {
+    "sines": "--preset synthetic",
+    "parity": "--preset parity --data.in_features 8",
+    "cifar10": "--preset cifar10 --data.data_dir images",
+    "table": "--preset parity --data TableData --data.path kinds.csv --data.task classification",
+}
+MODELS = {
+    "TwoLayerNet": "--model.width 16",
+    "DeepNarrowNet": "--model.depth 2",
+    "MLP": "--model.hidden [4]",
+    "ConvNet": "--model.channels [2]",
+}
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("model", MODELS)
+def test_every_model_trains_on_every_data_set_that_its_inputs_allow(model, data, capsys):
+    write_class_folders()
+    Path("kinds.csv").write_text("a,b,kind\n" + "".join(f"{i / 9},{i % 4},{'xyz'[i % 3]}\n" for i in range(20)))
+    command = f"{DATA[data]} --model {model} {MODELS[model]} --trainer.max_steps 1"
+    if model == "ConvNet" and data != "cifar10":
+        assert main(["fit", *command.split()]) == 2
+        assert "ConvNet needs images" in capsys.readouterr().err
+        return
+    summary = fit(command)
+    assert (summary["status"], summary["steps"]) == ("finished", 1)
+    assert ("test/accuracy" in summary["metrics"]) == (data != "sines")
+    assert [len(record.history) for record in load_records("run/readings.pt")] == [2, 2, 2]
+    loaded = getattr(models, model).load_from_checkpoint("run/checkpoints/last.ckpt", weights_only=True)
+    assert loaded.out_features == {"cifar10": 10, "table": 3}.get(data, 1)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "Say what to train"),
+        ("--preset mnist", "invalid choice: 'mnist'"),
+        ("--preset parity --model.depth 3", "depth"),
+        ("--preset parity --config missing.yaml", "missing.yaml"),
+        ("--preset parity --format_version 2", "Upgrade lfp-lightning"),
+        ("--preset parity --lr_scheduler StepLR --lr_scheduler.step_size 1", "needs --optimizer"),
+        ("--preset parity --optimizer Adam --trainer.strategy ddp_spawn", "would lose --optimizer"),
+        ("--preset parity --trainer.max_epochs -5", "max_epochs"),
+        ("--preset parity --lfp.method lfp", "closed-form"),
+        ("--preset parity --plugin missing.py", "missing.py cannot be loaded"),
+        ("--preset cifar10 --data.download false", "no undamaged copy of CIFAR-10"),
+        ("--ckpt_path runs/none", "no checkpoint at"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_leaves_nothing_behind(command, message, capsys):
+    assert main(["fit", "--wandb=disabled", *command.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path().iterdir())
+
+
+def test_lightnings_optimizer_and_scheduler_options_are_used():
+    fit(
+        f"{SMALL} --trainer.max_epochs 2 --optimizer SGD --optimizer.lr 1e-4 "
+        "--lr_scheduler ExponentialLR --lr_scheduler.gamma 0.5"
+    )
+    checkpoint = torch.load("run/checkpoints/last.ckpt", weights_only=True)
+    assert checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] == 1e-4 / 4
+
+
+def test_a_run_directory_is_all_that_a_resume_needs():
+    fit(f"{SMALL} --trainer.max_epochs 3", "whole")
+    fit(f"{SMALL} --trainer.max_epochs 1", "start")
+    assert fit("--ckpt_path start --trainer.max_epochs 3", "resumed")["steps"] == 15
+    assert_same_run("whole", "resumed", rtol=1e-9)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_two_processes_follow_the_trajectory_of_one_and_leave_one_whole_directory(strategy, capfd):
+    command = f"{SMALL} --trainer.max_epochs 2 --trainer.precision 64-true"
+    fit(command, "single")
+    distributed = f"{command} --trainer.devices 2 --trainer.strategy {strategy}"
+    if strategy == "ddp":  # which starts the other rank by running this process's command line again
+        subprocess.run([sys.executable, "-m", "lfp_lightning", "fit", *distributed.split()], check=True, timeout=900)
+    else:
+        assert main(["fit", *distributed.split()]) == 0
+    (run,) = Path("runs").iterdir()
+    assert {path.name for path in run.iterdir()} == {path.name for path in Path("single").iterdir()} | {"wandb"}
+    assert len(list(run.glob("wandb/offline-run-*"))) == 1
+    assert capfd.readouterr().out.count("Finished after 10 steps") == 2  # once for each run
+    assert_same_run("single", run, rtol=1e-5)
+
+
+def test_the_sweeps_command_line_trains_with_the_swept_values_and_logs_its_metric():
+    sweep = yaml.safe_load((CONFIGS / "sweep.yaml").read_text())
+    point = {name: parameter["values"][-1] for name, parameter in sweep["parameters"].items()}
+    # What `wandb agent` puts in place of its macros.
+    macros = {"${env}": [], "${args}": [f"--{name}={value}" for name, value in point.items()]}
+    program, *arguments = [word for entry in sweep["command"] for word in macros.get(entry, [entry])]
+    assert program == "lfp"
+    assert main([*arguments, "--data.repeats=2", "--trainer.max_epochs=1", "--run_dir=run", "--wandb=disabled"]) == 0
+    model = models.DeepNarrowNet.load_from_checkpoint("run/checkpoints/last.ckpt")
+    assert (model.gain, model.width) == (point["model.gain"], point["model.width"])
+    assert sweep["metric"]["name"] in pd.read_csv("run/metrics.csv")
