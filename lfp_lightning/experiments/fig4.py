@@ -37,7 +37,8 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     grid = torch.cartesian_prod(axis, axis)
     figure = style.new_figure(9.5, 8)
     checks, values = [], {}
-    for row, (name, recipe) in zip(figure.subfigures(2, 1), _RECIPES.items(), strict=True):
+    rows = figure.add_gridspec(len(_RECIPES), 1)
+    for index, (name, recipe) in enumerate(_RECIPES.items()):
         with borrowed_randomness(seed):
             net = TwoLayerNet(2, width, recipe.a_scale, recipe.w_scale, 2.0, momentum=recipe.momentum)
         fit(net, x, y, recipe.steps)
@@ -48,6 +49,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
         if name != "lazy":
             checks.append(at_least(f"{name}: the same without the rotation term", eq8_error, 2 * error))
         values[name] = {"width": width, "steps": recipe.steps, "error": error, "error_without_rotation": eq8_error}
+        row = figure.add_subfigure(rows[index])
         row.suptitle(f"XOR with {width:,} neurons, a = {recipe.a_scale:g}, r = {recipe.w_scale:g}")
         _draw(row, x, axis, output, full, eq8)
 

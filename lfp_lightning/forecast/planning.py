@@ -32,6 +32,7 @@ _SQUARED_HORIZON = 10**9
 _CROSS_ENTROPY_HORIZON = 2000
 
 
+@torch.inference_mode(False)
 @borrowed_randomness()
 def forecast(
     model: nn.Module,

@@ -134,10 +134,10 @@ class Forecast:
     def __repr__(self) -> str:
         kind = "Nesterov momentum" if self.nesterov else "momentum"
         momentum = f" with {kind} {self.momentum:g}" if self.momentum else ""
-        stable = "Stable at least up to" if self.loss == "cross_entropy" else "Largest stable"
+        stable = "Largest rate sure to be stable" if self.loss == "cross_entropy" else "Largest stable rate"
         lines = [
             f"Forecast from {_KERNEL_NAMES[self.method]}, on {len(self.x):,} points",
-            f"Full-batch descent at learning rate {self.lr:.4g}{momentum}. {stable} rate: {self.max_lr:.4g}",
+            f"Full-batch descent at learning rate {self.lr:.4g}{momentum}. {stable}: {self.max_lr:.4g}",
         ]
         if self.converges and self.labels:
             table = [(self._spectrum.axis_label, "amplitude", f"steps to {100 * self.threshold:g}% error")]

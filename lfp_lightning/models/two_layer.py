@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lfp_lightning.batches import sample, seeded_rows
@@ -93,6 +94,7 @@ class TwoLayerNet(SupervisedModule):
         self._law = TwoLayerKernel(
             a_scale, w_scale, bias_range, activation=activation, magnitudes=magnitudes, biases=biases
         )
+        self._chosen_lr: float | None = None
         self._parts = 2 if antisymmetric else 1
         a, w, c = draw_neurons(self._law, width // self._parts, in_features, out_features, sampling)
         if antisymmetric:
@@ -175,15 +177,22 @@ class TwoLayerNet(SupervisedModule):
         return reach <= law.bias_range and self._departure_from_theory() is None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.lr is None:
-            self.lr = self._rate_for_training_set() if self.optimizer == "sgd" else _ADAM_LR
+        trainer = self._attached_trainer()
+        # A rate that we chose belongs to one training set, so a later fit chooses again, unless it resumes.
+        fresh_fit = trainer is not None and trainer.ckpt_path is None
+        if self.lr is None or (fresh_fit and self.lr == self._chosen_lr):
+            self.lr = self._chosen_lr = self._rate_for_training_set(trainer) if self.optimizer == "sgd" else _ADAM_LR
         return super().configure_optimizers()
 
-    def _rate_for_training_set(self) -> float:
+    def _attached_trainer(self) -> Trainer | None:
         try:
-            trainer = self.trainer
+            return self.trainer
         except RuntimeError:
-            raise ValueError("lr=None needs a Trainer's data. Pass lr, or set model.lr = model.stable_lr(x).") from None
+            return None
+
+    def _rate_for_training_set(self, trainer: Trainer | None) -> float:
+        if trainer is None:
+            raise ValueError("lr=None needs a Trainer's data. Pass lr, or set model.lr = model.stable_lr(x).")
         # Lightning asks for the optimizer before the data; this is the call behind `estimated_stepping_batches`.
         trainer.fit_loop.setup_data()
         loader = trainer.train_dataloader
@@ -197,4 +206,4 @@ class TwoLayerNet(SupervisedModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.lr is None:
-            self.lr = checkpoint.get(_LR_KEY)
+            self.lr = self._chosen_lr = checkpoint.get(_LR_KEY)

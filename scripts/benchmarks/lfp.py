@@ -36,7 +36,7 @@ def neural_tangents(**problem: Any) -> Iterator[Peer]:
         path = Path(folder, "problem.npz")
         np.savez(path, **problem)
         # -P keeps this folder's modules from shadowing the peer's imports.
-        command = [PEER_PYTHON, "-P", Path(__file__).with_name("lfp_peer.py"), path]
+        command = [str(PEER_PYTHON), "-P", str(Path(__file__).with_name("lfp_peer.py")), str(path)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
             def ask(work: str) -> tuple[float, Tensor]:
@@ -73,6 +73,12 @@ def advance(descent: KernelDescent, steps: int = 1, rows: Tensor | None = None) 
         descent.step(descent.gradient(rows), LR)
 
 
+def step_and_read(descent: KernelDescent, probe: Tensor, times: int) -> None:
+    for _ in range(times):
+        advance(descent)
+        descent.displacement(probe)
+
+
 @benchmark
 def readings(device: str) -> list[Comparison]:
     (x, y), (probe, _) = sines(4000, 2, device), sines(1000, 2, device, seed=1)
@@ -86,10 +92,6 @@ def readings(device: str) -> list[Comparison]:
 
     descent, outputs = from_nothing()
 
-    def one_reading() -> None:
-        advance(descent)
-        descent.displacement(probe)
-
     times = LR * STEPS_BETWEEN_READINGS * np.arange(1, READINGS + 1)
     with neural_tangents(x=x.cpu(), y=y.cpu(), probe=probe.cpu(), times=times, scales=SCALES) as peer:
         # The peer integrates gradient flow and we take the steps, so the two differ by the discretisation.
@@ -97,7 +99,7 @@ def readings(device: str) -> list[Comparison]:
         whole = [(seconds(from_nothing, device), peer("all times at once")[0]) for _ in range(3)]
         work, _ = fastest(peer, ["eager", "jit"])
         # Ours is too short to time once: the peer's process has just emptied the caches.
-        single = [(seconds(lambda: [one_reading() for _ in range(10)], device) / 10, peer(work)[0]) for _ in range(15)]
+        single = [(seconds(partial(step_and_read, descent, probe, 10), device) / 10, peer(work)[0]) for _ in range(15)]
     beside = "neural-tangents' gradient_descent_mse, float64"
     return [
         Comparison(
@@ -153,13 +155,8 @@ def ten_dimensions(device: str) -> Comparison:
 def ten_times_the_probe(device: str) -> Comparison:
     (x, y), (probe, _) = sines(4000, 2, device), sines(10_000, 2, device, seed=1)
 
-    def set_up_and_read(points: Tensor, descent: KernelDescent) -> None:
-        for _ in range(READINGS):
-            advance(descent)
-            descent.displacement(points)
-
     def timed(points: Tensor) -> float:
-        return seconds(partial(set_up_and_read, points, KernelDescent(KERNEL, x, y)), device)
+        return seconds(partial(step_and_read, KernelDescent(KERNEL, x, y), points, READINGS), device)
 
     ours, peer = zip(*((timed(probe), timed(probe[:1000])) for _ in range(3)), strict=True)
     work = f"{READINGS} LFP steps and readings at 10,000 probe points"

@@ -81,6 +81,22 @@ def test_rate_and_kernel_survive_a_checkpoint(tmp_path):
     assert torch.equal(loaded(x), net(x))
 
 
+def test_a_resumed_fit_keeps_its_rate_and_a_fit_on_other_data_chooses_again():
+    def fit(net, data, epochs, **options):
+        trainer = Trainer(max_epochs=epochs, enable_checkpointing=False, **QUIET)
+        trainer.fit(net, data, **options)
+        return trainer
+
+    torch.manual_seed(0)
+    net, resumed, data = TwoLayerNet(width=16), TwoLayerNet(width=16), SyntheticData(repeats=5)
+    fit(net, data, 1).save_checkpoint("net.ckpt")
+    assert fit(resumed, data, 2, ckpt_path="net.ckpt").optimizers[0].param_groups[0]["lr"] == resumed.lr == net.lr
+    other = SyntheticData(bounds=(10.0, 30.0), repeats=1)
+    expected = net.stable_lr(other.points()[0])
+    fit(net, other, 1)
+    assert net.lr == expected != resumed.lr
+
+
 class Reporting(TwoLayerNet):
     def on_train_end(self):
         torch.save(self.optimizers().param_groups[0]["lr"], f"lr{self.global_rank}.pt")
