@@ -161,7 +161,9 @@ class LFPPrediction(Diagnostic):
     def _announce(self, method: str, reason: str) -> None:
         self.context.update(method=method, reason=reason)
         chosen = "the closed-form LFP kernel" if method == "lfp" else "a linearised twin"
-        rank_zero_info(f"{self.name}: predicting with {chosen}. {reason}")
+        bar = self.trainer and self.trainer.progress_bar_callback
+        # Only the bar itself can print without tearing itself.
+        (bar.print if bar else rank_zero_info)(f"{self.name}: predicting with {chosen}. {reason}")
 
     def before_batch(self, model: nn.Module, batch: Any, batch_idx: int) -> None:
         self._prediction.before_batch(batch, batch_idx)

@@ -5,7 +5,7 @@ The output is differentiable in θ, so any loss and any optimizer can train it, 
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lfp_lightning.measure.modes import differentiable
+from lfp_lightning.measure.tangent_rules import TangentRules
 
 
 class Linearisation:
@@ -23,15 +24,20 @@ class Linearisation:
 
     Tangents are carried from each of ``networks`` to the next, and joined to the value when the last one returns.
     Whatever the caller does after that is part of its loss. The empty name is the root itself.
+
+    Jᵀ can be had from the value's graph, which is the network's own fast backward pass, or from the tangent's. Only the
+    second gives the derivative by the input, as a PINN needs, so it is used for inputs that require gradients. With
+    ``through_tangent`` it is always used, and then a tangent that gets lost shows as a wrong gradient.
     """
 
-    def __init__(self, root: nn.Module, networks: Sequence[str]) -> None:
+    def __init__(self, root: nn.Module, networks: Sequence[str], *, through_tangent: bool = False) -> None:
         self.root, self.networks = root, list(networks)
         self.origin: dict[str, Tensor] = {}
         self.calls = 0
         self._names = {id(parameter): name for name, parameter in root.named_parameters()}
         self._level: ExitStack | None = None
         self._inside = False
+        self._always_through_tangent = self._through_tangent = through_tangent
         with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
             # torch loads its forward-mode rules on first use, with a deprecation warning about its own code.
             forward_ad.make_dual(torch.zeros(1), torch.zeros(1))
@@ -67,18 +73,21 @@ class Linearisation:
         if self._level is None:
             self._level = ExitStack()
             self._level.enter_context(forward_ad.dual_level())
+            by_input = any(tensor.requires_grad for tensor in _tensors_in((args, kw)))
+            self._through_tangent = by_input or self._always_through_tangent
         parameters: list[Any] = [owner._parameters[key] for owner, key in slots]
         self._inside = True
         try:
             for (owner, key), parameter in zip(slots, parameters, strict=True):
                 owner._parameters[key] = self._dual(parameter)
-            output = original(*args, **kw)
+            with nullcontext() if self._through_tangent else TangentRules():
+                output = original(*args, **kw)
         finally:
             self._inside = False
             for (owner, key), parameter in zip(slots, parameters, strict=True):
                 owner._parameters[key] = parameter
         if last:
-            output = apply_to_collection(output, Tensor, _value_plus_tangent, allow_frozen=True)
+            output = apply_to_collection(output, Tensor, self._value_plus_tangent, allow_frozen=True)
             # A loss that differentiates the output, as a PINN's does, must not meet tangents in the saved graph.
             self._leave_level()
             self.calls += 1
@@ -90,12 +99,22 @@ class Linearisation:
             if not parameter.requires_grad:
                 return parameter  # frozen so far, and so still at θ₀
             self.origin[name] = parameter.detach().clone()
-        return forward_ad.make_dual(self.origin[name].detach(), parameter - self.origin[name])
+        origin = self.origin[name].detach()
+        if self._through_tangent:
+            return forward_ad.make_dual(origin, parameter - origin)
+        return forward_ad.make_dual(origin + (parameter - parameter.detach()), parameter.detach() - origin)
+
+    def _value_plus_tangent(self, dual: Tensor) -> Tensor:
+        value, tangent = forward_ad.unpack_dual(dual)
+        if tangent is None:
+            return dual
+        return value + (tangent if self._through_tangent else tangent.detach())
 
 
-def _value_plus_tangent(dual: Tensor) -> Tensor:
-    value, tangent = forward_ad.unpack_dual(dual)
-    return dual if tangent is None else value + tangent
+def _tensors_in(structure: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    apply_to_collection(structure, Tensor, tensors.append, allow_frozen=True)
+    return tensors
 
 
 class _LinearisedStatistics:
@@ -145,8 +164,7 @@ def outermost_calls(root: nn.Module) -> Iterator[list[tuple[str, list[Tensor]]]]
     def recorded(name: str, original: Callable, *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
         if not depth:
-            calls.append((name, []))
-            apply_to_collection((args, kwargs), Tensor, calls[-1][1].append, allow_frozen=True)
+            calls.append((name, _tensors_in((args, kwargs))))
         depth += 1
         try:
             return original(*args, **kwargs)

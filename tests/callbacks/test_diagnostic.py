@@ -174,6 +174,22 @@ def test_failed_step_work_ends_the_readings_for_good():
     assert len(resumed.failures) == 1
 
 
+def test_a_state_that_goes_bad_never_breaks_the_checkpoint():
+    class Hoarder(Returns):
+        def measure(self, model, probe):
+            self.context["mean"] = np.float64(1) if model.global_step < 6 else object()
+            return {}
+
+        def get_state(self):
+            return {"kept": object() if len(self.history) > 1 else None}
+
+    saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+    with pytest.warns(RuntimeWarning, match="cannot hold safely"):
+        model = fit([Hoarder(), saver], enable_checkpointing=True)
+    Subject.load_from_checkpoint("epoch=0.ckpt", weights_only=True)
+    assert_same_weights(Subject.load_from_checkpoint("epoch=1.ckpt", weights_only=True), model)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

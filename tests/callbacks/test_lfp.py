@@ -1,6 +1,7 @@
 """Both predictions against independent references."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, jacrev
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.callbacks import LFPPrediction
@@ -354,6 +356,30 @@ def test_auto_takes_the_twin_outside_the_closed_forms_assumptions(module, settin
     prediction, _ = follow(module, **({"train": small_inputs, "max_steps": 1} | settings))
     assert prediction.history[-1]["method"] == "linearized"
     assert reason in prediction.context["reason"]
+
+
+@pytest.mark.parametrize("method", ["lfp", "linearized"])
+def test_no_step_between_readings_fetches_a_value_to_the_host(method):
+    """On a GPU each of these operations would make the host wait."""
+    waits = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "masked_select"}
+    seen = set()
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    class Watched(LFPPrediction):
+        def on_train_batch_start(self, trainer, *arguments):
+            with Spy() if trainer.global_step > 1 else nullcontext():
+                super().on_train_batch_start(trainer, *arguments)
+
+        def after_step(self, model, optimizer):
+            with Spy() if model.global_step > 1 else nullcontext():
+                super().after_step(model, optimizer)
+
+    fit([Watched(method=method, strict=True)], partial(Wide, lr=1e-4, momentum=0.5), small_inputs, max_epochs=1)
+    assert "mm" in seen and not seen & waits
 
 
 def test_reading_and_predicting_with_no_training():

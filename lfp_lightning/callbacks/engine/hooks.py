@@ -6,7 +6,6 @@ import pytorch_lightning as pl
 
 from lfp_lightning.callbacks.engine.compatibility import AnyCallback, check_strategy
 from lfp_lightning.callbacks.engine.handoff import Handoff
-from lfp_lightning.callbacks.engine.plain import to_plain
 from lfp_lightning.callbacks.engine.reader import Reader
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.engine.watch import Watch
@@ -135,9 +134,8 @@ class TrainerHooks(AnyCallback):
     def state_dict(self) -> dict[str, Any]:
         if not self.record.history:
             return {}
-        context = to_plain(self.record.context, f"The context of {self.record.name}")
         progress = self._progress if self._watch is None else self._watch.progress()
-        return self.record.to_state() | {"context": context, "progress": progress}
+        return self.record.to_state() | {"progress": progress}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # `trainer.test(ckpt_path="best")` would otherwise cut the history back to that checkpoint.

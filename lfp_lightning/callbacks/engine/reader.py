@@ -28,6 +28,12 @@ def device_of(model: nn.Module) -> torch.device:
     return like_model(torch.empty(0), model).device
 
 
+def _keep_plain(context: dict[str, Any]) -> None:
+    """Convert in place. A value that cannot be stored is gone before the error is raised, so checkpoints stay sound."""
+    for key in list(context):
+        context[key] = to_plain(context.pop(key), f"context[{key!r}]")
+
+
 class Reader:
     """A diagnostic's probe, and its access to one Trainer or to none."""
 
@@ -98,6 +104,7 @@ class Reader:
             diagnostic.prepare(model, self.probe)
             if state is not None:
                 diagnostic.set_state(state)
+            _keep_plain(diagnostic.context)
 
     def read(self, diagnostic: "Diagnostic", model: nn.Module, step: int, epoch: int) -> Reading:
         with self.guarded(model):
@@ -107,6 +114,7 @@ class Reader:
             measured = diagnostic.measure(model, self.probe)
             if not isinstance(measured, Mapping) or not all(isinstance(key, str) for key in measured):
                 raise ValueError(f"{type(diagnostic).__name__}.measure must return a dict with text keys.")
+            _keep_plain(diagnostic.context)
             when = {"step": step, "epoch": epoch}
             return when | to_plain(measured, "The reading", unwrap_scalars=True) | when
 

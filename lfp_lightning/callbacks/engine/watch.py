@@ -47,14 +47,20 @@ class Watch:
         """
         if not self._begun:
             return self._resumed
+        state = None
+        with self._forgiven("Its state could not be saved, so a resumed run will take no readings"):
+            state = self._plain_state()
         return {
             "step": self._trainer.global_step,
             "trained": self._trainer.state.fn == "fit",
             "closing_step": self._closing_step,
-            "stopped": self._stopped or (self._stepper is not None and self._stepper.spoiled),
+            "stopped": self._stopped or state is None or (self._stepper is not None and self._stepper.spoiled),
             "probe": self._reader.stored_probe,
-            "state": to_plain(self._diagnostic.get_state(), f"The state of {self._diagnostic.name}"),
+            "state": state,
         }
+
+    def _plain_state(self) -> dict[str, Any]:
+        return to_plain(self._diagnostic.get_state(), f"The state of {self._diagnostic.name}")
 
     def begin(self) -> None:
         """Set up, and take the first reading. That tests the whole configuration, so its errors are always raised."""
@@ -65,7 +71,7 @@ class Watch:
             self._stepper = Stepper(diagnostic, self._trainer, self._reader.ranks)
         if self._resumed is None:
             self._read(strict=True)
-            self.progress()  # a state that cannot be stored is better found now than at the first checkpoint
+            self._plain_state()  # a state that cannot be stored is better found now than at the first checkpoint
             return
         self._attempted_step = self._trainer.global_step
         if history[-1]["step"] == self._resumed["closing_step"]:

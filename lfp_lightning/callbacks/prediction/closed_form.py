@@ -139,6 +139,7 @@ def _check_run(trainer: pl.Trainer, data: RunData, objective: Objective) -> None
     model, optimizer = trainer.lightning_module, trainer.optimizers[0]
     if not isinstance(model, HasKernel):
         raise ValueError(f"{type(model).__name__} has no closed-form kernel; TwoLayerNet has.")
+    model.lfp_kernel()
     _plain_sgd_settings(optimizer)
     optimised = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if any(id(parameter) not in optimised for parameter in model.parameters()):

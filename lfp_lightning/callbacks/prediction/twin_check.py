@@ -59,7 +59,7 @@ def networks_to_linearise(trainer: pl.Trainer, objective: Objective, batch: Any,
     if outside and network is None:
         raise ValueError(f"{', '.join(outside)} shape the network's input without being part of a module. {_REMEDY}")
 
-    linearisation = Linearisation(_training_copy(trainer), networks)
+    linearisation = Linearisation(_training_copy(trainer), networks, through_tangent=True)
     with _dry_run(trainer, "take a forward-mode derivative of the network"), linearisation.running():
         with training_context(trainer):
             loss = objective(linearisation.root, batch)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.base
+	$(BIN)/lfp demo
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench ARGS="lyapunov --device cuda"
+bench: .venv/.bench .venv-neural-tangents/.installed
+	$(BIN)/python -m scripts.benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[$*]'
+	touch $@
+
+# neural-tangents needs Python 3.11 and old releases of JAX and numpy, so it has an environment of its own.
+.venv-neural-tangents/.installed: scripts/benchmarks/neural-tangents.txt
+	python3.11 -m venv .venv-neural-tangents
+	.venv-neural-tangents/bin/pip install -r $<
+	touch $@
