@@ -1,4 +1,4 @@
-"""What a spectrum reading and a step of the twin cost. The images are random, since their values do not affect speed."""
+"""What a spectrum reading and a step of the twin cost. The images are random: their values do not affect speed."""
 
 import time
 from functools import partial
