@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 _DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape], np.ndarray]] = {
     "Uniform": lambda generator, shape: generator.uniform(-math.sqrt(3), math.sqrt(3), shape),
     "Laplace": lambda generator, shape: generator.laplace(0, math.sqrt(0.5), shape),
-    "Student's t, 5 degrees": lambda generator, shape: generator.standard_t(5, shape) * math.sqrt(0.6),
+    "Student-t(5)": lambda generator, shape: generator.standard_t(5, shape) * math.sqrt(0.6),
 }
 # One long run is cut into stretches that count as independent samples, after the first ones are dropped.
 _STRETCHES, _DROPPED = 40, 4
@@ -59,11 +59,12 @@ def _spectra(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, wid
         measured.append(lyapunov_exponents(layers, torch.zeros(1, width), k=width, method="qr").exponents)
         exact.append(gaussian_exponents(width))
         errors.append(gaussian_standard_errors(width, depth))
-        place = np.arange(1, width + 1) / width
-        (line,) = axes.plot(place, exact[-1], lw=1, color=style.PREDICTION)
+        place = np.arange(1, width + 1)
+        axes.semilogx(place, exact[-1], lw=1, color=style.PREDICTION, label="Exact law" if len(exact) == 1 else None)
         axes.plot(place, measured[-1], "o", ms=4, color=color, label=f"Width {width}")
-    line.set_label("Exact law")
-    axes.set(title=f"The whole spectrum at gain 1, depth {depth:,}", xlabel="Index i / width", ylabel="Exponent λᵢ")
+    axes.set_xticks(labels := [1, *widths], [str(label) for label in labels])
+    axes.minorticks_off()
+    axes.set(title=f"Spectra at gain 1, depth {depth:,}", xlabel="Index i", ylabel="Exponent λᵢ")
     axes.legend(fontsize=8)
 
     error = torch.cat(errors)

@@ -68,8 +68,12 @@ class Dense:
     activation: Callable[[Tensor], Tensor]
 
     def __call__(self, state: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(state.dtype)
-        return self.activation(F.linear(state, self.weight.to(state.dtype), bias))
+        return self.activation(F.linear(state, *self.parameters_in(state.dtype)))
+
+    def parameters_in(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        if self.weight.dtype == dtype:
+            return self.weight, self.bias
+        return self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
 
 
 def as_dense(layer: Layer) -> Dense | None:

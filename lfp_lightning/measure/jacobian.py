@@ -6,7 +6,6 @@ A block of vectors has shape ``(n, p, size)``: for each of n inputs, p flattened
 import warnings
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from lfp_lightning.measure.precision import Precision
 
 # Below this many numbers in a state, a loop over the vectors would spend its time in Python.
 _VECTORISE_BELOW = 2**15
-_SATURATED = 1e-2
+_SATURATED = 1e-3
 # States are kept within 2^±range, where squares and small factors are still far from under- and overflow.
 _RANGE = {torch.float32: 40, torch.float64: 200}
 
@@ -32,15 +31,8 @@ class DenseJacobian:
                 f"A layer with {layer.weight.shape[1]} inputs was given {state.shape[1]}. Each layer must take the "
                 "output of the one before it, and the first must take the inputs."
             )
-        self._weight = layer.weight.detach().to(state.dtype)
-        preactivation = F.linear(state, self._weight, None if layer.bias is None else layer.bias.to(state.dtype))
-        if layer.activation is torch.tanh:
-            self.output, slope = _tanh_and_slope(preactivation)
-        else:
-            with torch.enable_grad():
-                output = layer.activation(preactivation.requires_grad_().clone())
-                (slope,) = torch.autograd.grad(output, preactivation, torch.ones_like(output))
-            self.output = output.detach()
+        self._weight, bias = layer.parameters_in(state.dtype)
+        self.output, slope = output_and_slope(layer.activation, F.linear(state, self._weight, bias))
         self._slope = slope[:, None]
 
     def push(self, block: Tensor) -> Tensor:
@@ -109,14 +101,25 @@ def jacobians(chain: LayerChain, dtype: torch.dtype) -> Iterator[Jacobian]:
         yield jacobian
 
 
+def output_and_slope(activation: Layer, z: Tensor) -> tuple[Tensor, Tensor]:
+    """σ(z) and σ′(z), for an activation that acts on each unit alone."""
+    if activation is torch.tanh:
+        return _tanh_and_slope(z)
+    with torch.enable_grad():
+        z = z.detach().requires_grad_()
+        output = activation(z.clone())
+        return output.detach(), torch.autograd.grad(output, z, torch.ones_like(output))[0]
+
+
 def _tanh_and_slope(z: Tensor) -> tuple[Tensor, Tensor]:
-    # On a CPU, NumPy's tanh can be ten times as fast as torch's, which would cost more than the layer's products.
-    on_cpu = z.is_cpu and z.dtype in _RANGE
-    output: Any = np.tanh(z.numpy()) if on_cpu else z.tanh()
-    slope = 1 - output * output
-    if slope.min() < _SATURATED:  # 1 − tanh² loses its digits, and beyond |z| = 9 would pass for a dead unit.
-        slope = z.cosh().pow_(-2)
-    return torch.as_tensor(output), torch.as_tensor(slope)
+    if z.is_cpu and z.dtype in _RANGE:
+        # NumPy's tanh can be ten times as fast as torch's, which would cost more than the layer's products.
+        output = np.tanh(z.numpy())
+        squares = np.square(output)
+        if squares.max() < 1 - _SATURATED:
+            return torch.from_numpy(output), torch.from_numpy(np.subtract(1, squares, out=squares))
+    # Where tanh saturates, 1 − tanh² loses its digits, and beyond |z| = 9 would pass for a dead unit.
+    return z.tanh(), z.cosh().pow_(-2)
 
 
 def _is_moderate(state: Tensor) -> bool:

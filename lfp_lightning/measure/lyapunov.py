@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lfp_lightning.measure.chain import Dense, LayerChain, as_dense
+from lfp_lightning.measure.dense_growth import dense_top_growth
 from lfp_lightning.measure.growth import qr_growth, singular_growth
 from lfp_lightning.measure.jacobian import jacobians
 from lfp_lightning.measure.layers import Network, layer_chain
@@ -230,7 +231,9 @@ def _growth(chain: LayerChain, k: int, method: str, seed: int, offset: int) -> l
     size, dtype = chain.start[0].numel(), _precision(chain, k)
     draw = partial(random_block, range(offset, offset + len(chain.start)), seed, chain.start.device)
     if method == "qr":
-        total, by_layer, converged = qr_growth(jacobians(chain, dtype), draw(k, size))
+        block = draw(k, size)
+        shortcut = dense_top_growth(chain, block, dtype) if k == 1 else None
+        total, by_layer, converged = shortcut or qr_growth(jacobians(chain, dtype), block)
     else:
         total, by_layer, converged = singular_growth(list(jacobians(chain, dtype)), size, k, draw)
     return [nn.functional.pad(total, (0, k - total.shape[1]), value=-torch.inf), by_layer, converged]

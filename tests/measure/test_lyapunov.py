@@ -34,10 +34,11 @@ def test_finite_depth_matches_the_dense_jacobian(widths, k, wrap):
 
 
 @pytest.mark.parametrize("wrap", [list, hidden])
-def test_qr_matches_a_plain_loop(wrap):
-    layers, x = [layer.double() for layer in gaussian_layers([7] * 31, gain=2.0)], inputs(2, 7).double()
-    measured = lyapunov_exponents(wrap(layers), x, k=7, method="qr").per_input
-    for row, start, exponents in zip(x, random_block(range(2), 0, x.device, 7, 7), measured, strict=True):
+@pytest.mark.parametrize("k", [1, 3, 7])
+def test_qr_matches_a_plain_loop(wrap, k):
+    layers, x = [layer.double() for layer in gaussian_layers([7] * 31, gain=2.0, bias_std=0.2)], inputs(2, 7).double()
+    measured = lyapunov_exponents(wrap(layers), x, k=k, method="qr").per_input
+    for row, start, exponents in zip(x, random_block(range(2), 0, x.device, k, 7), measured, strict=True):
         q, total = torch.linalg.qr(start.T).Q, 0
         for layer in layers:
             q, r = torch.linalg.qr(dense_jacobian(layer, row) @ q)

@@ -1,0 +1,40 @@
+"""The top exponent by QR through plain dense layers: the commonest deep case, in the fewest operations per layer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lfp_lightning.measure.chain import LayerChain, as_dense
+from lfp_lightning.measure.growth import Growth
+from lfp_lightning.measure.jacobian import output_and_slope
+
+_RENORMALISE_EVERY = 25
+_SHORTEST, _LONGEST = 1e-15, 1e15
+
+
+def dense_top_growth(chain: LayerChain, block: Tensor, dtype: torch.dtype) -> Growth | None:
+    """What :func:`qr_growth` gives for one vector per input, or None if the chain needs its care.
+
+    That is so for any layer that is not dense, and for any state or tangent that dies or nears the limits of ``dtype``.
+    """
+    layers = [dense for layer in chain.layers if (dense := as_dense(layer))]
+    widths = [chain.start.shape[-1], *(layer.weight.shape[0] for layer in layers)]
+    sizes_fit = chain.start.ndim == 2 and [layer.weight.shape[1] for layer in layers] == widths[:-1]
+    if len(layers) < len(chain.layers) or not sizes_fit:
+        return None
+    state, tangent, by_layer = chain.start.to(dtype), F.normalize(block[:, 0]).to(dtype), []
+    for first in range(0, len(layers), _RENORMALISE_EVERY):
+        norms = []
+        for layer in layers[first : first + _RENORMALISE_EVERY]:
+            weight, bias = layer.parameters_in(dtype)
+            state, slope = output_and_slope(layer.activation, F.linear(state, weight, bias))
+            tangent = F.linear(tangent, weight).mul_(slope)
+            norms.append(torch.linalg.vector_norm(tangent, dim=1))
+        lengths = torch.stack([*norms, torch.linalg.vector_norm(state, dim=1)])
+        if not (lengths.min() > _SHORTEST and lengths.max() < _LONGEST):
+            return None
+        tangent /= norms[-1][:, None]
+        logs = lengths[:-1].double().log()
+        by_layer.append(logs.diff(dim=0, prepend=torch.zeros_like(logs[:1])))
+    growth = torch.cat(by_layer).T
+    return Growth(growth.sum(1, keepdim=True), growth, torch.ones_like(growth[:, 0], dtype=torch.bool))
