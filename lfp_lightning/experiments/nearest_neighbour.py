@@ -140,7 +140,7 @@ def _prologue(axes: Axes, verdicts: Verdicts, series: list[tuple[Tensor, dict[in
         values[name] = {"lengths": list(by_prologue), "networks": trials, "any_label": shares}
         if labels is _UNEVEN_LABELS:
             claim = proportions(hits[-1], trials[-1], 0.9, side="at least")
-            verdicts.rejected(f"Theorem 3 fails: with A1, A2 and {name.lower()}, P(output is a label) nears 1", claim)
+            verdicts.rejected(f"Refuted: with A1, A2 and {name.lower()}, the output is a label (Theorem 3)", claim)
     axes.axhline(1, color=style.PREDICTION, label="The theorem's limit")
     axes.set(title="Theorem 3, with A1 and a longer prologue", xlabel="Linear layers at the start", ylim=(0, 1.03))
     axes.set_ylabel("P(output at e₃ is either label)")

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from lfp_lightning.measure.chain import Dense, Layer, LayerChain, OffersLayers, weights_of
 from lfp_lightning.measure.listed_layers import listed_chain
-from lfp_lightning.measure.nudging import MIXED_ROWS, close, nudge, row_axis, same_noise
+from lfp_lightning.measure.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
 from lfp_lightning.measure.tape import Operation, Segment, Slot, Source, Tape
 
 Network = nn.Module | Iterable[Layer] | OffersLayers | Callable[[Tensor], Tensor]
 
+_WHOLE = "whole model"
 _APPLIES_WEIGHTS = re.compile(r"linear|^conv|matmul|mm$|^mv$|einsum|tensordot|^lstm|^gru|^rnn|attention")
 _ELEMENTWISE = {"cos", "elu", "gelu", "hardtanh", "leaky_relu", "relu", "sigmoid", "silu", "sin", "softplus", "tanh"}
 
@@ -45,7 +46,7 @@ def find_layers(forward: Callable[[Tensor], Tensor], x: Tensor, model: nn.Module
     """Split ``forward`` into layers, each one weighted block with the activation, normalisation and pooling after it.
 
     A skip connection keeps everything it spans in one layer. The split is kept only if it reproduces ``forward`` on an
-    input that it was not recorded on; otherwise the whole function is the one layer, and the chain's notes say so.
+    input that it was not recorded on; otherwise the whole function is the one layer, and its name says so.
 
     Args:
         forward: The function, in evaluation mode.
@@ -73,23 +74,25 @@ def find_layers(forward: Callable[[Tensor], Tensor], x: Tensor, model: nn.Module
     with same_noise(x):
         nudged_output = whole(nudge(start))
     if row_axis(tape.output, nudged_output, len(x)) != 0:
-        raise ValueError(MIXED_ROWS)
+        refuse_mixed_rows(whole, start)
+        notes.append("The model's output varies from call to call, so each reading describes one draw.")
     if len(start) != len(x):
         raise ValueError("The embedding's first axis is not the batch. Pass the layers and embedded inputs.")
     segments = _merge(_verified(tape, start, nudged_output))
-    if len(segments) < 2:
+    if len(segments) < 2 and (model is None or any(model.children())):
         notes.append(
             "The model has no sequence of layers that reproduces its forward pass, so its whole Jacobian counts as "
             "one layer. Pass `layers` to measure growth per layer."
         )
     if not segments:
-        return LayerChain(start, [whole], ["model"], weights_of([model]), notes, castable=False)
+        return LayerChain(start, [whole], [_WHOLE], weights_of([model]), notes, castable=False)
     names = {parameter: name for name, parameter in model.named_parameters()} if model is not None else {}
     weights = [_weights(segment.operations) for segment in segments]
+    labels = [_common_module([names.get(weight, "") for weight in own]) or str(i) for i, own in enumerate(weights)]
     return LayerChain(
         start,
         [_simplified(segment) for segment in segments],
-        [_common_module([names.get(weight, "") for weight in own]) or str(i) for i, own in enumerate(weights)],
+        labels if len(labels) > 1 else [_WHOLE],
         list(dict.fromkeys(weight for own in weights for weight in own)),
         notes,
     )

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
 
 from lfp_lightning.measure.chain import Layer, LayerChain, apply_layer, as_dense
-from lfp_lightning.measure.nudging import MIXED_ROWS, close, nudge, row_axis, same_noise
+from lfp_lightning.measure.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
 from lfp_lightning.measure.precision import Precision
 
 
@@ -30,15 +30,16 @@ def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:
             for name, layer in zip(chain.names, layers, strict=True):
                 try:
                     with same_noise(x):
-                        state = apply_layer(layer, state)
+                        output = apply_layer(layer, state)
                 except RuntimeError as error:
                     raise ValueError(
                         f"Layer {name} cannot take a state of shape {tuple(state.shape)}: {error}. Each layer must "
                         "take the output of the one before it, and the first must take the inputs."
                     ) from error
                 nudged = apply_layer(layer, nudged)
-                if row_axis(state, nudged, len(x)) != 0:
-                    raise ValueError(MIXED_ROWS)
+                if row_axis(output, nudged, len(x)) != 0:
+                    refuse_mixed_rows(partial(apply_layer, layer), state)
+                state = output
     return chain
 
 

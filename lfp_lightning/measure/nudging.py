@@ -1,21 +1,39 @@
 """Tell where the inputs lie in a tensor, and whether they stay apart, by moving one of them and watching the rest."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-MIXED_ROWS = (
-    "The output for one input depends on the other inputs of its batch, so an input has no exponents of its own. "
-    "The usual causes are BatchNorm without running statistics and a first axis that is not the batch."
-)
+
+def refuse_mixed_rows(function: Callable[[Tensor], Tensor], state: Tensor) -> None:
+    """Raise if other rows' outputs depend on the first row. Unlike a nudge, a derivative is not misled by noise."""
+    state = state.detach().clone().requires_grad_()
+    with torch.enable_grad():
+        output = function(state.clone())
+        if len(output) == len(state):
+            if not output.requires_grad:
+                return
+            others = output[1:].flatten()
+            (gradient,) = torch.autograd.grad(others, state, _uneven(others), materialize_grads=True)
+            if not gradient[0].nan_to_num().any():
+                return
+    raise ValueError(
+        "The output for one input depends on the other inputs of its batch, so an input has no exponents of its own. "
+        "The usual causes are BatchNorm without running statistics and a first axis that is not the batch."
+    )
 
 
 def nudge(state: Tensor) -> Tensor:
     """A copy in which the first input alone has moved, by an uneven factor that no normalisation undoes."""
     nudged = state.clone()
-    nudged[0] *= 0.8 + 0.2 * torch.arange(1, state[0].numel() + 1, device=state.device).cos().view_as(state[0])
+    nudged[0] *= _uneven(state[0])
     return nudged
+
+
+def _uneven(like: Tensor) -> Tensor:
+    return (0.8 + 0.2 * torch.arange(1, like.numel() + 1, device=like.device).cos()).view(like.shape).to(like.dtype)
 
 
 def row_axis(value: Tensor, nudged: Tensor, n: int) -> int | None:

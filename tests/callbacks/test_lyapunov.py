@@ -99,7 +99,7 @@ def test_the_antisymmetric_network_starts_constant_and_is_read_through_its_whole
     model, x = TwoLayerNet(in_features, 512, activation=activation), inputs(8, in_features)
     callback = LyapunovExponents(strict=True)
     fit(model, [x, x[:, :1]], callback)
-    assert callback.history[0]["exponents"].item() == -math.inf and "whole Jacobian" in callback.context["notes"][0]
+    assert callback.history[0]["exponents"].item() == -math.inf and callback.context["layer_names"] == ["whole model"]
     expected = dense_log_singular_values(model, x).mean().item()
     assert callback.history[-1]["exponents"].item() == pytest.approx(expected, abs=1e-3)
 

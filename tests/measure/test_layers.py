@@ -106,10 +106,10 @@ SUBLAYERS = [f"encoder.layers.{index}{part}" for index in range(2) for part in (
         (lambda: Encoder(True), (5, 8), SUBLAYERS),
         (lambda: Encoder(False), (3, 8), SUBLAYERS),  # as many positions as inputs
         (Recurrent, (4, 2), ["lstm", "head"]),
-        (lambda: Awkward(torch.add), (5,), ["0"]),
-        (lambda: Awkward(gated_in_place), (5,), ["0"]),
-        (lambda: Awkward(written_into_a_buffer), (5,), ["model"]),
-        (lambda: Awkward(written_through_a_view), (5,), ["model"]),
+        (lambda: Awkward(torch.add), (5,), ["whole model"]),
+        (lambda: Awkward(gated_in_place), (5,), ["whole model"]),
+        (lambda: Awkward(written_into_a_buffer), (5,), ["whole model"]),
+        (lambda: Awkward(written_through_a_view), (5,), ["whole model"]),
     ],
 )
 def test_found_layers_compose_to_the_models_jacobian(build, shape, names, k):
@@ -177,6 +177,14 @@ def test_a_detached_backbone_still_passes_changes_on():
     measured = lyapunov_exponents(frozen, x).per_input
     frozen.join = lambda _, y: y
     torch.testing.assert_close(measured, dense_log_singular_values(frozen, x)[:, :1] / 2, rtol=0, atol=1e-5)
+
+
+def test_noise_from_a_private_generator_is_no_coupling_of_rows():
+    generator, x = torch.Generator().manual_seed(0), inputs(3, 5)
+    model = Awkward(lambda _, y: y + torch.randn(y.shape, generator=generator))
+    spectrum = lyapunov_exponents(model, x)
+    assert "one draw" in spectrum.notes[0]
+    torch.testing.assert_close(spectrum.per_input, dense_log_singular_values(model, x)[:, :1], rtol=0, atol=1e-5)
 
 
 def test_batch_statistics_are_refused():
