@@ -94,10 +94,6 @@ class StepAxis:
         low, high = self.step(np.array([-0.03, 1.03]) * self.position(self.last)).tolist()
         return low, high
 
-    def edges(self, steps: ArrayLike) -> np.ndarray:
-        """The positions of the borders of cells centred on ``steps``."""
-        return cell_edges(self.position(steps))
-
     def ticks(self) -> dict[float, str]:
         """Tick labels by step."""
         unit = self.steps_per_epoch or 1

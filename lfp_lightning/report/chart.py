@@ -68,10 +68,10 @@ class Level:
 
 @dataclass(frozen=True)
 class Heatmap:
-    """``values[i, j]`` belongs to ``rows[i]`` at ``steps[j]``. NaN is left blank."""
+    """``values[i, j]`` belongs to ``rows[i]`` and ``columns[j]``. NaN is left blank."""
 
     label: str
-    steps: np.ndarray
+    columns: np.ndarray
     rows: np.ndarray
     values: np.ndarray
     limits: tuple[float, float] | None = None
@@ -121,7 +121,7 @@ class Chart:
         if axis.limits:
             return axis.limits
         if self.heatmap:
-            low, *_, high = cell_edges(self.heatmap.rows).tolist()
+            low, *_, high = cell_edges(self.heatmap.columns if side == "x" else self.heatmap.rows).tolist()
             return low, high
         fixed = _finite(self.points(series)[index] for series in self.series if not series.moves)
         moving = _finite(self.points(s, frame)[index] for s in self.series if s.moves for frame in frames)

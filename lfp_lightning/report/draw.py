@@ -124,10 +124,10 @@ def _draw_series(axes: Axes, chart: Chart, series: Series) -> Artist:
 
 
 def _draw_heatmap(axes: Axes, chart: Chart, heatmap: Heatmap) -> None:
-    assert isinstance(chart.x, StepAxis)
+    x, columns = chart.x, heatmap.columns
     low, high = heatmap.limits or (None, None)
     mesh = axes.pcolormesh(
-        chart.x.step(chart.x.edges(heatmap.steps)),
+        x.step(cell_edges(x.position(columns))) if isinstance(x, StepAxis) else cell_edges(columns),
         cell_edges(heatmap.rows),
         np.ma.masked_invalid(heatmap.values),
         cmap=style.COLORMAP,

@@ -150,17 +150,17 @@ def _band(chart: Chart, series: Series) -> Json:
 
 
 def _heatmap(chart: Chart, heatmap: Heatmap) -> Json:
-    assert isinstance(chart.x, StepAxis)
+    column = "step" if isinstance(chart.x, StepAxis) else "column"
     limits = dict(zip(("zmin", "zmax"), heatmap.limits, strict=True)) if heatmap.limits else {}
     return {
         "type": "heatmap",
-        "x": _packed(chart.x.edges(heatmap.steps)),
+        "x": _packed(cell_edges(_positions(chart, heatmap.columns))),
         "y": _packed(cell_edges(heatmap.rows)),
         "z": _packed(np.where(np.isfinite(heatmap.values), heatmap.values, np.nan)),
-        "customdata": _packed(np.broadcast_to(heatmap.steps, heatmap.values.shape), "u4"),
+        "customdata": _packed(np.broadcast_to(heatmap.columns, heatmap.values.shape), "u4"),
         "colorscale": style.COLORMAP.capitalize(),
         "colorbar": {"title": {"text": _text(heatmap.label), "side": "right"}, "thickness": 12, "outlinewidth": 0},
-        "hovertemplate": "%{z:.3~g} at step %{customdata:,}<extra></extra>",
+        "hovertemplate": "%{z:.3~g} at " + column + " %{customdata:,}<extra></extra>",
         "hoverongaps": False,
         **limits,
     }

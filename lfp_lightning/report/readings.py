@@ -19,13 +19,14 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    """The shape of a number, a tensor or a list of numbers, and None for anything else."""
+    """The shape of a number, a tensor or a list of like ones, and None for anything else."""
     if torch.is_tensor(value):
         return tuple(value.shape)
     if isinstance(value, int | float):
         return ()
-    if isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value):
-        return (len(value),)
+    if isinstance(value, list | tuple) and len(inner := {shape_of(item) for item in value}) == 1:
+        shape = inner.pop()
+        return None if shape is None else (len(value), *shape)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -103,6 +104,13 @@ class _Unread:
         pass
 
 
+class _UnreadDict:
+    """The same for kinds of dict, which torch will fill only if they are plain ones."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
 def _read_records(path: Path) -> list[Record]:
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -110,8 +118,9 @@ def _read_records(path: Path) -> list[Record]:
         raise ValueError(
             f"{path} is not a checkpoint or a readings file, or was cut short. Give another one, or a run directory."
         ) from error
+    stand_ins: list[Any] = [(_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in foreign]
     try:
-        with torch.serialization.safe_globals([(_Unread, name) for name in foreign]):
+        with torch.serialization.safe_globals(stand_ins):
             return load_records(path)
     except (RuntimeError, pickle.UnpicklingError) as error:
         raise ValueError(

@@ -88,7 +88,7 @@ def test_an_interrupted_run_is_reported_in_place(capsys):
     capsys.readouterr()
     assert main(["report", "run"]) == 0
     assert "This run was interrupted." in capsys.readouterr().out
-    assert "At step 20 the error" in Path("run/report.html").read_text(encoding="utf-8")
+    assert "on the training data at step 20" in Path("run/report.html").read_text(encoding="utf-8")
 
 
 def test_a_bad_path_is_one_line_and_writes_nothing(capsys):

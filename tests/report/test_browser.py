@@ -33,6 +33,7 @@ def opened(browser, runs):
     """The report's page. On leaving, it must have logged no problem and asked for nothing but itself."""
     address = write_report(runs, "report.html").resolve().as_uri()
     page = browser.new_page(viewport={"width": 1280, "height": 2400}, offline=True)
+    page.set_default_timeout(180_000)  # The other test workers may hold every core.
     problems, requests = [], []
     page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
@@ -50,16 +51,32 @@ def curve(figure, name):
     return figure.locator(".plot").evaluate(script, name)
 
 
+def x_range(figure):
+    return figure.locator(".plot").evaluate("plot => plot._fullLayout.xaxis.range")
+
+
+def zoom_in(page, figure):
+    box = figure.locator(".nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + 20, box["y"] + 40)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 200, box["y"] + 150, steps=4)
+    page.mouse.up()
+    return figure
+
+
 def test_the_slider_moves_the_fit_the_spectra_and_the_prediction_together(browser):
     with opened(browser, Run("run", all_records())) as page:
         assert page.locator(".plot .cartesianlayer").count() == page.locator("figure.chart").count() == 15
         fit, spectra, prediction = (page.locator(f"[data-key={key}]").first for key in ("fit", "spectra", "prediction"))
+        whole, zoomed = x_range(spectra), x_range(zoom_in(page, spectra))
+        assert zoomed[1] < whole[1]
         for step in (100, 0):
             page.locator("#slider").fill(str(STEPS.index(step)))
             assert page.locator("#position").inner_text().startswith(f"step {step}")
             np.testing.assert_allclose(curve(fit, "Network"), output_at(step, (12, 520)), atol=1e-6)
             np.testing.assert_allclose(curve(prediction, "LFP prediction"), output_at(step, (12, 520)), atol=1e-6)
             assert curve(spectra, "Network")[4] == pytest.approx((1 - np.exp(-step / 520)) / 2, abs=1e-6)
+        assert x_range(spectra) == zoomed
         page.get_by_role("button", name="Play").click()
         page.locator("#position", has_not_text="step 0").wait_for()
         tools = fit.locator(".modebar-btn").evaluate_all("buttons => buttons.map(button => button.dataset.title)")

@@ -65,7 +65,7 @@ def test_jitter_is_not_called_falling():
     record = spectrum_record(range(0, 2001, 100), times=(12, 1e9))
     for index, reading in enumerate(reversed(record.history)):
         reading["error"][1] = 0.8 + 0.05 * (index % 3)
-    assert "hardly fell" in by_key(record)["spectrum/not_learned"].advice
+    assert "did not fall steadily" in by_key(record)["spectrum/not_learned"].advice
 
 
 def test_a_frequency_learned_and_lost_does_not_count():

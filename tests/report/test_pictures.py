@@ -2,13 +2,15 @@ import io
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from lfp_lightning.record import Record
+from lfp_lightning.record import Record, save_records
 from lfp_lightning.report import Run, figures, save_figures, style
+from scripts import demo_picture
 from tests.report.records import STEPS, all_records, lfp_record, lyapunov_record, plugin_record, spectrum_record
 
 
@@ -104,6 +106,14 @@ def test_a_plugin_gets_a_figure_for_each_scalar_and_array_and_keeps_its_own():
     assert pictures["figure"].axes[0].images[0].get_array().shape[:2] == (100, 200)
 
 
+def test_a_large_matrix_is_an_image_and_a_complex_array_its_magnitude():
+    matrix = torch.arange(70.0).reshape(10, 7)
+    record = Record("mine", history=[{"step": 0, "epoch": 0, "m": matrix.tolist(), "z": torch.tensor([3 + 4j, 1j])}])
+    np.testing.assert_equal(drawn(record, "m_by_index").axes[0].collections[0].get_array().data, matrix.numpy())
+    axes = drawn(record, "z_by_index").axes[0]
+    assert (axes.get_ylabel(), axes.lines[0].get_ydata().tolist()) == ("|z|", [5, 1])
+
+
 def test_an_array_that_changes_shape_is_drawn_in_its_last_shape():
     record = Record(
         "mine", history=[{"step": step, "epoch": 0, "v": torch.ones(size)} for step, size in enumerate((2, 3, 3))]
@@ -126,6 +136,13 @@ def test_pdf_files_stay_in_their_folder_whatever_the_names(tmp_path):
     assert len(paths) == 3  # one for each run, and their overlay
     assert set(paths) == set((tmp_path / "figures").iterdir())
     assert all(path.read_bytes().startswith(b"%PDF") and b"/Type3" not in path.read_bytes() for path in paths)
+
+
+def test_the_readme_picture_is_drawn_from_a_runs_readings(monkeypatch):
+    save_records([spectrum_record(), lfp_record()], "readings.pt")
+    monkeypatch.setattr(sys, "argv", ["demo_picture.py", "readings.pt", "demo.svg"])
+    demo_picture.main()
+    assert "First the slow wave, step 100" in Path("demo.svg").read_text(encoding="utf-8")
 
 
 def test_importing_the_report_loads_no_plotting_or_training_library():

@@ -2,8 +2,10 @@ import argparse
 import json
 import math
 import os
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,6 +68,7 @@ class Settings:
 
 def test_a_checkpoint_with_the_users_objects_is_read_without_running_them():
     objects = {"settings": Settings(), "arguments": argparse.Namespace(a=1), "folder": Path("data")}
+    objects |= {"counts": defaultdict(int, a=1), "rate": np.float64(0.1), "activation": torch.nn.ReLU()}
     checkpoint("own.ckpt", plugin_record(), hyper_parameters=objects)
     assert summary(load_run("own.ckpt").records) == summary([plugin_record()])
     assert not Path("unpickled").exists()

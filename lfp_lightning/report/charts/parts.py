@@ -61,11 +61,11 @@ def thinned(readings: list[Reading], axis: StepAxis) -> list[Reading]:
 
 
 def heatmap(
-    label: str, steps: np.ndarray, rows: np.ndarray, values: np.ndarray, limits: tuple[float, float] | None = None
+    label: str, columns: np.ndarray, rows: np.ndarray, values: np.ndarray, limits: tuple[float, float] | None = None
 ) -> Heatmap:
-    """A heatmap of ``values``, shaped (steps, rows), with no more rows than a picture resolves."""
-    kept = evenly(len(rows), _HEATMAP_ROWS)
-    return Heatmap(label, steps, rows[kept], values[:, kept].T, limits)
+    """A heatmap of ``values``, shaped (columns, rows), with no more cells than a picture resolves."""
+    across, up = evenly(len(columns), _HEATMAP_COLUMNS), evenly(len(rows), _HEATMAP_ROWS)
+    return Heatmap(label, columns[across], rows[up], values[np.ix_(across, up)].T, limits)
 
 
 def frequency_axis(record: Record, **options: Any) -> Axis:

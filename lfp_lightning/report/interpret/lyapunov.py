@@ -24,7 +24,7 @@ def findings(record: Record) -> Iterator[Finding]:
     if first["step"] == 0:
         if starts_constant(record):
             text, advice = (
-                "At initialisation the output is constant, as a zero or antisymmetric readout makes it.",
+                "The output starts constant, so there is no exponent until training begins.",
                 None,
             )
         else:

@@ -15,6 +15,11 @@ def findings(record: Record) -> Iterator[Finding]:
         steps, values = column(record, key)
         steps, values = steps[~np.isnan(values)], values[~np.isnan(values)]
         if len(steps):
-            start = f"went from {number(values[0])} at step {steps[0]:,} to" if len(steps) > 1 else "is"
-            text = f"{record.name}/{key} {start} {number(values[-1])} at step {steps[-1]:,}."
+            if (values == values[0]).all():
+                course = f"is {number(values[0])} at every reading"
+            else:
+                course = (
+                    f"went from {number(values[0])} at step {steps[0]:,} to {number(values[-1])} at step {steps[-1]:,}"
+                )
+            text = f"{record.name}/{key} {course}."
             yield Finding(f"final_{key}", text, float(values[-1]))

@@ -130,11 +130,13 @@ def _remedy(record: Record, missed: list[_Peak], peaks: list[_Peak]) -> str:
         return f"{remedy}: {lost[0].name} was learned and then lost."
     if falling := [peak for peak in missed if peak.falling]:
         return f"Train for longer: the error at {falling[0].name} was still falling in the second half of the run."
-    stalled = f"The error at {missed[0].name} hardly fell in the second half of the run."
+    stalled = f"The error at {missed[0].name} did not fall steadily in the second half of the run."
     if held_out:
         return f"{stalled} If the training data is already fitted, the network needs more examples, not more steps."
     if all(peak.error > 1 - _CLEAR_DIFFERENCE for peak in peaks):
         return "The network has matched nothing of the target's waves. Check the learning rate and initial weights."
+    if not any(peak.frequency < missed[-1].frequency and peak.error < missed[-1].error for peak in peaks):
+        return f"{stalled} If its curve is jagged, lower the learning rate; if it is flat, try a larger network."
     return (
         f"{stalled} High frequencies can take far longer than low ones: train for much longer, or speed them up with "
         "Fourier features or larger first-layer weights."
