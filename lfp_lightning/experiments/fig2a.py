@@ -1,5 +1,7 @@
 """Fig. 2a: parity lies at the highest frequency, so a network that fits it does worse than chance elsewhere."""
 
+import math
+
 import torch
 
 from lfp_lightning.data import ParityData
@@ -43,6 +45,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     *projection_panels, walsh_axes = figure.subplots(1, 3)
     for axes, (title, direction) in zip(projection_panels, directions.items(), strict=True):
         draw_spectra(axes, TargetSpectrum(x, y, basis="projection", direction=direction), output, title)
+    projection_panels[1].set_xlim(0, 1.05 * math.pi / 2 * _BITS**0.5)  # higher frequencies are aliases of these
     draw_spectra(walsh_axes, walsh, output, "Exact Walsh spectrum")
     figure.suptitle(
         f"10-bit parity, spectra on all 1,024 points: training accuracy {train_accuracy:.0%}, "

@@ -62,14 +62,18 @@ def _draw_function(axes: Axes, forecast: "Forecast", steps: int | None) -> None:
     quantity = "probability" if classifier else "output"
     x = shown_inputs(forecast)
     output = forecast.predict(x, steps)
+    y, label = _compared_points(forecast)[1], "training points" if forecast.held_out is None else "held-out points"
     if _on_a_line(forecast.x):
         axes.plot(forecast.x.flatten(), forecast.y[:, 0], ".", color=style.TARGET, markersize=4, label="training data")
         axes.plot(x, output[:, 0], color=style.PREDICTION, label="forecast")
         axes.set(xlabel="input", ylabel=quantity if output.shape[1] == 1 else f"first {quantity}")
+    elif classifier:
+        true_class = (output * y).sum(1) if y.shape[1] > 1 else 1 - (output - y).abs()[:, 0]
+        axes.hist(true_class.numpy(), bins=20, range=(0, 1), color=style.PREDICTION, label=label)
+        axes.set(xlabel="forecast probability of the true class", ylabel="points")
     else:
-        label = "training points" if forecast.held_out is None else "held-out points"
-        axes.plot(_compared_points(forecast)[1].flatten(), output.flatten(), ".", color=style.PREDICTION, label=label)
+        axes.plot(y.flatten(), output.flatten(), ".", color=style.PREDICTION, label=label)
         axes.axline((0, 0), slope=1, color=style.TARGET, linewidth=0.8, label="no error")
-        axes.set(xlabel="target", ylabel=f"forecast {quantity}")
+        axes.set(xlabel="target", ylabel="forecast output")
     axes.set_title("The function it ends at" if steps is None else f"The function after {steps:,} steps")
     axes.legend()

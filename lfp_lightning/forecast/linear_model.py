@@ -29,6 +29,7 @@ def closed_form_kernel(model: nn.Module, x: Tensor, method: Method) -> tuple[Ker
     try:
         kernel = model.lfp_kernel()
         kernel.check_inputs(x)
+        kernel.check_cost(x, x)
     except ValueError as error:
         if method == "lfp":
             raise

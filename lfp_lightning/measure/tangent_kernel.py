@@ -10,7 +10,7 @@ from lfp_lightning.measure.modes import differentiable, untouched
 _MAX_JACOBIAN_ENTRIES = 2**25
 _MAX_VMAP_ENTRIES = 2**22
 _ROWS_PER_PASS = 512
-_MIN_SIDE_FOR_SYMMETRY = 256
+_MIN_SIDE_FOR_SYMMETRY = 64
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 _Parameters = dict[str, nn.Parameter]

@@ -38,13 +38,17 @@ class Kernel(ABC):
         if not bool(torch.isfinite(x).all()):
             raise ValueError("The inputs hold NaN or infinite values. Drop or fill those rows.")
 
+    def check_cost(self, x: Tensor, x2: Tensor) -> None:  # noqa: B027 - most kernels are cheap at any size
+        """Raise a ValueError if the matrix between these points would take unreasonably long."""
+
     def __call__(self, x: Tensor, x2: Tensor | None = None) -> Tensor:
         """The matrix ``K(x, x2)`` of shape ``(n, m)``; ``x2`` defaults to ``x``."""
         return dense_matrix(self.block, *self._checked(x, x if x2 is None else x2))
 
     def diagonal(self, x: Tensor) -> Tensor:
         """``K(xᵢ, xᵢ)``, of shape ``(n,)``."""
-        points, _ = self._checked(x, x)
+        points = as_points(x)
+        self.check_inputs(points)
         return torch.cat([self.block(rows, rows).diagonal() for rows in points.split(32)])
 
     def product(self, x: Tensor, centres: Tensor) -> Product:
@@ -57,6 +61,7 @@ class Kernel(ABC):
         if left.shape[1] != right.shape[1]:
             raise ValueError(f"Points with {left.shape[1]} and with {right.shape[1]} features cannot be compared.")
         self.check_inputs(left if right is left else torch.cat([left, right]))
+        self.check_cost(left, right)
         return left, right
 
     def __add__(self, other: "Kernel") -> "Kernel":
@@ -85,6 +90,10 @@ class _Mixture(Kernel):
     def check_inputs(self, x: Tensor) -> None:
         for _, kernel in self.terms:
             kernel.check_inputs(x)
+
+    def check_cost(self, x: Tensor, x2: Tensor) -> None:
+        for _, kernel in self.terms:
+            kernel.check_cost(x, x2)
 
 
 def as_points(values: Tensor) -> Tensor:

@@ -153,7 +153,8 @@ class LineProduct(Product):
         self._constant, self._bilinear, self._linear, self._cubic = constant, bilinear, linear, cubic
         knots, order = centres[:, 0].sort()
         self._x, x_order = (knots, order) if x is centres else x[:, 0].sort()
-        self._rank = x_order.argsort()
+        self._rank, order = x_order.argsort().int(), order.int()
+        self._sorted_result = torch.empty_like(self._x)
         # The last centre at or below each point. With the centres as the points, the running sums already line up.
         last = torch.arange(len(x), device=x.device) if x is centres else torch.searchsorted(knots, self._x) - 1
         starts = range(0, len(knots), self._STRETCH)
@@ -173,7 +174,7 @@ class LineProduct(Product):
         return columns[0][:, None] if len(columns) == 1 else torch.stack(columns, dim=1)
 
     def _column(self, alpha: Tensor) -> Tensor:
-        result, totals = torch.zeros_like(self._x), alpha.new_zeros(4)
+        result, totals = self._sorted_result.zero_(), alpha.new_zeros(4)
         for order, knots, points, last in self._stretches:
             sums = alpha.new_empty(4, len(order))
             torch.index_select(alpha, 0, order, out=sums[0])

@@ -61,6 +61,12 @@ def uniform_bias_block(x: Tensor, x2: Tensor, moments: Moments, bias_range: floa
     return block
 
 
+def gaussian_bias_nodes(reach: float, dimension: int, bias_std: float) -> tuple[int, int]:
+    """The numbers of quadrature nodes for u's two components, for points within ``reach`` of the origin."""
+    detail = math.ceil(3 * reach / bias_std * min(1.0, 4 / math.sqrt(dimension)))
+    return (1, 1) if dimension == 1 else (14 + detail, 2 if dimension == 2 else 4 + detail)
+
+
 def gaussian_bias_block(x: Tensor, x2: Tensor, moments: Moments, bias_std: float) -> Tensor:
     """For c drawn from N(0, σ²): closed in c, and by quadrature over the two components of u that matter."""
     d = x.shape[1]
@@ -82,9 +88,9 @@ def gaussian_bias_block(x: Tensor, x2: Tensor, moments: Moments, bias_std: float
     norms, norms2 = x.norm(dim=1, keepdim=True), x2.norm(dim=1)
     along = ((delta.square() + norms.square() - norms2.square()) / (2 * delta)).nan_to_num(0.0).clamp(-norms, norms)
     across = (norms.square() - along.square()).clamp(min=0).sqrt()
-    detail = math.ceil(3 * float(max(norms.max(), norms2.max())) / bias_std * min(1.0, 4 / math.sqrt(d)))
-    cross_nodes, harmonics = coordinate_rule(d - 1, 4 + detail, x)
-    nodes, weights = np.polynomial.legendre.leggauss(14 + detail)
+    angle_count, cross_count = gaussian_bias_nodes(float(max(norms.max(), norms2.max())), d, bias_std)
+    cross_nodes, harmonics = coordinate_rule(d - 1, cross_count, x)
+    nodes, weights = np.polynomial.legendre.leggauss(angle_count)
     angles = (nodes + 1) / 2 * min(math.pi / 2, 7 / math.sqrt(d))
     weights = weights * np.cos(angles) ** (d - 2)
     block = torch.zeros_like(inner)

@@ -43,13 +43,30 @@ def radius_rule(w_scale: float, gaussian: bool, dimension: int) -> list[tuple[fl
     return list(zip(radii.tolist(), (weights / weights.sum()).tolist(), strict=True))
 
 
+def _harmonic_count(sharpness: float, dimension: int) -> int:
+    return 2 if dimension == 1 else 8 + math.ceil(7 * sharpness * min(1.0, 4 / math.sqrt(dimension)))
+
+
+def _bias_count(sharpness: float, gaussian: bool) -> int:
+    return 21 + math.ceil(40 * sharpness) if gaussian else 8 + math.ceil(10 * sharpness)
+
+
+def smooth_terms(
+    shape: Sigmoidal, radii: list[tuple[float, float]], reach: float, dimension: int, bias_range: float, gaussian: bool
+) -> int:
+    """The number of terms that the quadrature sums for one pair of points within ``reach`` of the origin."""
+    sharpnesses = (shape.steepness * radius for radius, _ in radii)
+    return sum(_harmonic_count(k * reach, dimension) * _bias_count(k * bias_range, gaussian) for k in sharpnesses)
+
+
 def _bias_rule(bias_range: float, gaussian: bool, sharpness: float) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for c that resolve features of width 1 / sharpness."""
+    count = _bias_count(sharpness * bias_range, gaussian)
     if gaussian:
-        nodes = np.linspace(-6.5, 6.5, 21 + math.ceil(40 * sharpness * bias_range))
+        nodes = np.linspace(-6.5, 6.5, count)
         weights = np.exp(-(nodes**2) / 2)
     else:
-        nodes, weights = scipy.special.roots_legendre(8 + math.ceil(10 * sharpness * bias_range))
+        nodes, weights = scipy.special.roots_legendre(count)
     return bias_range * nodes, weights / weights.sum()
 
 
@@ -72,8 +89,7 @@ def smooth_block(
     block = torch.zeros_like(inner)
     for radius, share in radii:
         sharpness = shape.steepness * radius
-        detail = math.ceil(7 * sharpness * float(both.max()) * min(1.0, 4 / math.sqrt(d)))
-        nodes, to_harmonics = coordinate_rule(d, 8 + detail, x)
+        nodes, to_harmonics = coordinate_rule(d, _harmonic_count(sharpness * float(both.max()), d), x)
         s = (nodes[:, None] * both)[..., None]
         biases, weights = map(x.new_tensor, _bias_rule(bias_range, gaussian_bias, sharpness))
         chunk = max(1, _MAX_ENTRIES // s.numel())

@@ -9,14 +9,22 @@ from torch import Tensor
 
 from lfp_lightning.theory.kernel import Kernel, as_points, magnitudes_of, require_positive
 from lfp_lightning.theory.products import LineProduct, Product
-from lfp_lightning.theory.relu_average import Moments, gaussian_bias_block, uniform_bias_block, uniform_bias_terms
-from lfp_lightning.theory.smooth_average import SIGMOIDALS, radius_rule, smooth_block, smooth_line_gamma
+from lfp_lightning.theory.relu_average import (
+    Moments,
+    gaussian_bias_block,
+    gaussian_bias_nodes,
+    uniform_bias_block,
+    uniform_bias_terms,
+)
+from lfp_lightning.theory.smooth_average import SIGMOIDALS, radius_rule, smooth_block, smooth_line_gamma, smooth_terms
 
 Activation = Literal["relu", "tanh", "sigmoid"]
 Magnitudes = Literal["fixed", "gaussian"]
 Biases = Literal["uniform", "gaussian"]
 
 _MIN_ENTRIES_FOR_PREFIX_SUMS = 2**18
+_MAX_QUADRATURE_TERMS = 1e11  # a minute or two on one core
+_COST_OF_A_GAUSSIAN_NODE = 20  # in terms of the smooth quadrature
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,24 @@ class TwoLayerKernel(Kernel):
             raise ValueError(
                 f"The closed-form kernel needs bias_range ≥ max ‖x‖, but bias_range is {self.bias_range:g} and the "
                 f"inputs reach {reach:.4g}. Centre and scale the inputs, or raise bias_range."
+            )
+
+    def check_cost(self, x: Tensor, x2: Tensor) -> None:
+        if self._closed_form:
+            return
+        points = torch.cat([as_points(x), as_points(x2)])
+        reach, d = float(points.norm(dim=1).max()), points.shape[1]
+        if self.activation == "relu":
+            terms = _COST_OF_A_GAUSSIAN_NODE * math.prod(gaussian_bias_nodes(reach, d, self.bias_range))
+        else:
+            shape = SIGMOIDALS[self.activation]
+            terms = smooth_terms(shape, self._radii(d), reach, d, self.bias_range, self.biases == "gaussian")
+        # Each point's own features cost as much as some hundred pairs.
+        if (total := terms * (len(x) + 100) * (len(x2) + 100)) > _MAX_QUADRATURE_TERMS:
+            raise ValueError(
+                f"The kernel for {self.activation} with {self.biases} biases is a quadrature, which would sum "
+                f"{total:.1e} terms on these points, and the limit is {_MAX_QUADRATURE_TERMS:.0e}. Use fewer points, "
+                "a smaller w_scale, or ReLU with uniform biases."
             )
 
     def block(self, x: Tensor, x2: Tensor) -> Tensor:

@@ -79,6 +79,15 @@ def step_and_read(descent: KernelDescent, probe: Tensor, times: int) -> None:
         descent.displacement(probe)
 
 
+def mean_reading(descent: KernelDescent, probe: Tensor, device: str, count: int = 20) -> float:
+    """Seconds a reading, each taken after a fresh step."""
+    total = 0.0
+    for _ in range(count):
+        advance(descent)
+        total += seconds(partial(descent.displacement, probe), device)
+    return total / count
+
+
 @benchmark
 def readings(device: str) -> list[Comparison]:
     (x, y), (probe, _) = sines(4000, 2, device), sines(1000, 2, device, seed=1)
@@ -98,17 +107,17 @@ def readings(device: str) -> list[Comparison]:
         extra = {"agreement": agreement(outputs, peer("all times at once")[1], 1e-3)}
         whole = [(seconds(from_nothing, device), peer("all times at once")[0]) for _ in range(3)]
         work, _ = fastest(peer, ["eager", "jit"])
-        # Ours is too short to time once: the peer's process has just emptied the caches.
-        single = [(seconds(partial(step_and_read, descent, probe, 10), device) / 10, peer(work)[0]) for _ in range(15)]
+        single = [(mean_reading(descent, probe, device), min(peer(work)[0] for _ in range(3))) for _ in range(15)]
+    step = f"{seconds(partial(advance, descent, 100), device) / 100:.2g} s"
     beside = "neural-tangents' gradient_descent_mse, float64"
     return [
         Comparison(
-            "One LFP step and reading, 4,000 training and 1,000 probe points in 2-D",
+            "One LFP reading, 4,000 training and 1,000 probe points in 2-D",
             f"{beside}, cached kernels, {work}",
             [ours for ours, _ in single],
             [theirs for _, theirs in single],
             faster=30,
-            extra=extra,
+            extra=extra | {"a training step": step},
         ),
         Comparison(
             f"The same, from nothing to the {READINGS}th reading, {STEPS_BETWEEN_READINGS} steps apart",

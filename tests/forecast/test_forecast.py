@@ -162,6 +162,15 @@ def test_forecasts_the_error_on_held_out_points():
     assert result.plot().axes[1].lines[0].get_label() == "held-out points"
 
 
+def test_a_classifier_in_the_plane_draws_the_probability_of_the_true_class():
+    torch.manual_seed(0)
+    data = SyntheticData(lambda x: (x[:, 0] > 0).long(), in_features=2, n_train=60, n_test=50)
+    result = forecast(MLP(2, hidden=[16], out_features=2, task="classification"), data, max_steps=300)
+    counts = [bar.get_height() for bar in result.plot().axes[1].patches]
+    assert sum(counts) == 50
+    assert sum(counts[10:]) > 45
+
+
 def test_gives_json_errors_and_a_figure():
     result = forecast(TwoLayerNet(width=256), (X, Y))
     assert [row["step"] for row in json.loads(json.dumps(result.to_dict()))["frequencies"]] == result.steps

@@ -123,6 +123,13 @@ def test_is_positive_and_continuous_at_the_origin_and_at_duplicates(law, d):
     torch.testing.assert_close(gram[11], gram[0], rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("law", [{"activation": "tanh"}, {"biases": "gaussian"}])
+def test_refuses_at_once_a_quadrature_that_would_take_hours(law):
+    x = ball(100_000, 3)
+    with pytest.raises(ValueError, match="fewer points"):
+        (2 * TwoLayerKernel(10.0, 10.0, 4.0, **law)).product(x, x)
+
+
 def test_refuses_inputs_beyond_the_biases():
     with pytest.raises(ValueError, match=r"bias_range is 2 and the inputs reach 1000"):
         TwoLayerKernel(1.0, 1.0, 2.0)(torch.tensor([0.0, 1000.0]))
