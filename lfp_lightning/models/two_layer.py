@@ -106,11 +106,13 @@ class TwoLayerNet(SupervisedModule):
         if x.shape[1] != self.in_features:
             raise ValueError(f"The network has in_features={self.in_features}, but an input has {x.shape[1]} values.")
         x = F.pad(x, (0, 1), value=1.0)
-        inner = torch.cat([self.w.T, (torch.linalg.vector_norm(self.w, dim=1) * self.c)[None]])
+        # Through a flat view the gradients come back with the parameters' own strides, which DDP expects.
+        a, w = (parameter.flatten().view_as(parameter).T for parameter in (self.a, self.w))
+        inner = torch.cat([w, (torch.linalg.vector_norm(w.T, dim=1) * self.c)[None]])
         # A ReLU is its input times a gate with no derivative. Folding the linear parts together first leaves autograd
         # one product with the (n, width) gates in place of several passes over activations.
         gated = self._law.activation == "relu" and len(inner) * self.out_features <= _MAX_GATED_COLUMNS
-        outer = (inner[:, None] * self.a.T).flatten(0, 1) if gated else self.a.T
+        outer = (inner[:, None] * a).flatten(0, 1) if gated else a
         parts = list(zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True))
         outputs = []
         for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):

@@ -25,6 +25,7 @@ def test_values_and_gradients_are_those_of_equation_5(d, outputs, activation):
     plain = getattr(torch, activation)(x @ net.w.T + net.w.norm(dim=1) * net.c) @ net.a / math.sqrt(30)
     results = [(f, torch.autograd.grad(f.sin().sum(), [x, *net.parameters()])) for f in (net(x), plain)]
     torch.testing.assert_close(*results)
+    assert [g.stride() for g in results[0][1][1:]] == [parameter.stride() for parameter in net.parameters()]
 
 
 def test_starts_at_zero_with_fixed_magnitudes_and_takes_images():
