@@ -34,6 +34,12 @@ def fit(settings: FitSettings, name: str) -> RunResult | None:
         )
     except MisconfigurationException as error:
         raise ValueError(str(error)) from error
+    except RuntimeError as error:
+        if "in loading state_dict" not in str(error):
+            raise
+        raise ValueError(
+            f"The weights in {settings.config.ckpt_path} do not fit this model. Resume with the run's own settings."
+        ) from error
     except SIGTERMException:
         # Lightning would exit with 0, and a scheduler would take the run for finished.
         raise SystemExit(128 + signal.SIGTERM) from None

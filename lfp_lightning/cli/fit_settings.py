@@ -16,6 +16,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 import lfp_lightning.data
 import lfp_lightning.models  # noqa: F401
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction, LyapunovExponents
+from lfp_lightning.cli.parse_errors import one_line
 from lfp_lightning.cli.plugin_loading import make_plugins
 from lfp_lightning.runs.assembly import quiet_lightning
 from lfp_lightning.runs.config_file import CONFIG_FORMAT, read_config
@@ -56,7 +57,7 @@ class FitSettings(LightningCLI):
                     parser_kwargs={"prog": prog, "description": description, "exit_on_error": False},
                 )
         except ArgumentError as error:
-            raise ValueError(f"{error}\n`{prog} --help` lists the options.") from error
+            raise ValueError(f"{one_line(error).rstrip('.')}. `{prog} --help` lists the options.") from error
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--preset", type=Literal[PRESETS] | None, help="Settings to start from.")

@@ -16,6 +16,11 @@ class Points(TensorDataset):
 
     whole_batches = True
 
+    def __getitem__(self, rows: Any) -> tuple[Tensor, ...]:
+        if isinstance(rows, slice) and rows == slice(0, len(self), 1):
+            return self.tensors  # The same objects every time, by which a diagnostic knows a repeated full batch.
+        return tuple(tensor[rows].contiguous() for tensor in self.tensors)
+
 
 class BatchShards(DistributedSampler):
     """This rank's rows of each batch: every row goes to exactly one rank, and every rank has a share of every batch.
@@ -64,18 +69,13 @@ class BatchShards(DistributedSampler):
                 yield from self.shards
 
 
-def _contiguous(batch: Batch) -> Batch:
-    x, y = batch
-    return x.contiguous(), y.contiguous()
-
-
 class BatchLoader(DataLoader):
     """A loader that leaves the global random state alone and can resume in the middle of an epoch."""
 
     sampler: BatchShards
 
     def __init__(self, dataset: Points, sampler: BatchShards, **kwargs: Any) -> None:
-        options = {"batch_size": None, "collate_fn": _contiguous, "generator": torch.Generator(), **kwargs}
+        options = {"batch_size": None, "collate_fn": tuple, "generator": torch.Generator(), **kwargs}
         super().__init__(dataset, sampler=sampler, **options)
 
     def state_dict(self) -> dict[str, int]:

@@ -37,7 +37,7 @@ class SyntheticData(SupervisedData):
 
     def __init__(
         self,
-        target: Literal["sines", "xor"] | Callable[[Tensor], Tensor] = "sines",
+        target: Literal["sines", "xor"] | Callable = "sines",
         *,
         frequencies: Frequencies | None = None,
         amplitudes: Sequence[float] | None = None,

@@ -52,7 +52,7 @@ def close_run(directory: Path, status: Status, steps: int, metrics: dict[str, fl
     }
     write_json(directory / SUMMARY, summary)
 
-    print(f"\n{status.capitalize()} after {steps:,} steps. {_scores(metrics)}".rstrip())
+    print(f"\n{status.capitalize()} after {steps:,} step{'' if steps == 1 else 's'}. {_scores(metrics)}".rstrip())
     width = min(shutil.get_terminal_size((100, 24)).columns, 120)
     for finding in findings:
         print(textwrap.fill(finding.text, width, initial_indent="  - ", subsequent_indent="    "))

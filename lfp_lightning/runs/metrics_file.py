@@ -36,7 +36,8 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        self._rows.append({**{key: float(value) for key, value in metrics.items()}, "step": step})
+        numbers = {key: value if isinstance(value, int) else float(value) for key, value in metrics.items()}
+        self._rows.append({**numbers, "step": step})
 
     @rank_zero_only
     def save(self) -> None:

@@ -3,6 +3,8 @@
 import os
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -52,6 +54,20 @@ def _start(directory: Path, config: dict[str, Any], **settings: Any) -> WandbLog
     run.define_metric(_STEP_AXIS)
     run.define_metric("*", step_metric=_STEP_AXIS, step_sync=True)
     return WandbLogger(save_dir=directory, project=project, experiment=run)
+
+
+@contextmanager
+def workers_write_to(directory: Path) -> Iterator[None]:
+    """A spawned or forked worker that joins the wandb run puts its figures under WANDB_DIR, not under the run's."""
+    previous = os.environ.get("WANDB_DIR")
+    os.environ["WANDB_DIR"] = str(directory.absolute())
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ["WANDB_DIR"]
+        else:
+            os.environ["WANDB_DIR"] = previous
 
 
 def finish_wandb(logger: WandbLogger, summary: dict[str, Any], *, failed: bool) -> str:

@@ -18,7 +18,7 @@ from lfp_lightning.runs.config_file import write_config
 from lfp_lightning.runs.directory import READINGS, find_checkpoint, run_dir_of, tentative_run_dir
 from lfp_lightning.runs.metrics_file import MetricsFile
 from lfp_lightning.runs.saving import STEPS_KEY
-from lfp_lightning.runs.tracking import WandbMode, choose_mode, finish_wandb, start_wandb
+from lfp_lightning.runs.tracking import WandbMode, choose_mode, finish_wandb, start_wandb, workers_write_to
 
 
 def train(
@@ -84,7 +84,8 @@ def train(
         metrics: dict[str, float] = {}
         result = None
         try:
-            _fit_and_test(trainer, model, data, checkpoint, metrics)
+            with workers_write_to(directory):
+                _fit_and_test(trainer, model, data, checkpoint, metrics)
             status = "finished"
         except (KeyboardInterrupt, SIGTERMException):
             status = "interrupted"

@@ -164,7 +164,7 @@ def full_batch_updates(device: str) -> Comparison:
 
 @benchmark
 def ten_times_the_epochs(device: str) -> Comparison:
-    every_epoch = ("--data.repeats=10", "--spectrum.schedule=null", "--lfp.schedule=null")
+    every_epoch = ("--data.repeats=10", *(f"--{name}.schedule=null" for name in ("spectrum", "lfp", "lyapunov")))
     with tempfile.TemporaryDirectory() as folder:
         long, short = Path(folder, "long"), Path(folder, "short")
         _lfp_fit(Path(folder, "warm-up"), device, *every_epoch, "--trainer.max_epochs=2")

@@ -10,11 +10,10 @@ def test_the_demo_learns_the_low_frequency_first_when_its_forecast_says(capsys):
     before, _, after = capsys.readouterr().out.partition("Run directory")
     records = {record.name: record.history for record in load_records("demo/readings.pt")}
     assert max(reading["gap"] for reading in records["lfp"]) < 0.01
-    assert len(records["lyapunov"]) == 21
 
     steps = [reading["step"] for reading in records["spectrum"]]
     assert steps[:5] == [0, 1, 2, 3, 4]
-    assert len(steps) < 70
+    assert len(steps) == len(records["lyapunov"]) < 70
     low, high = (next(r["step"] for r in records["spectrum"] if r["error"][k] <= 0.1) for k in (0, 1))
     assert 10 * low < high
 

@@ -79,6 +79,7 @@ def test_every_model_trains_on_every_data_set_that_its_inputs_allow(model, data,
         ("", "Say what to train"),
         ("--preset mnist", "invalid choice: 'mnist'"),
         ("--preset parity --model.depth 3", "depth"),
+        ("--preset parity --model.lr fast", "Expected a float (given: fast)"),
         ("--preset parity --config missing.yaml", "missing.yaml"),
         ("--preset parity --format_version 2", "Upgrade lfp-lightning"),
         ("--preset parity --lr_scheduler StepLR --lr_scheduler.step_size 1", "needs --optimizer"),
@@ -92,7 +93,8 @@ def test_every_model_trains_on_every_data_set_that_its_inputs_allow(model, data,
 )
 def test_a_mistake_gets_a_message_and_leaves_nothing_behind(command, message, capsys):
     assert main(["fit", "--wandb=disabled", *command.split()]) == 2
-    assert message in capsys.readouterr().err
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.strip() and "Training" not in line]
+    assert message in line
     assert not list(Path().iterdir())
 
 
@@ -110,6 +112,7 @@ def test_a_run_directory_is_all_that_a_resume_needs():
     fit(f"{SMALL} --trainer.max_epochs 1", "start")
     assert fit("--ckpt_path start --trainer.max_epochs 3", "resumed")["steps"] == 15
     assert_same_run("whole", "resumed", rtol=1e-9)
+    assert main(["fit", "--ckpt_path=start", "--model.width=64"]) == 2
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
@@ -124,6 +127,7 @@ def test_two_processes_follow_the_trajectory_of_one_and_leave_one_whole_director
     (run,) = Path("runs").iterdir()
     assert {path.name for path in run.iterdir()} == {path.name for path in Path("single").iterdir()} | {"wandb"}
     assert len(list(run.glob("wandb/offline-run-*"))) == 1
+    assert list(run.glob("wandb/offline-run-*/files/media/images/spectrum/*.png"))
     assert capfd.readouterr().out.count("Finished after 10 steps") == 2  # once for each run
     assert_same_run("single", run, rtol=1e-5)
 

@@ -59,3 +59,8 @@ def test_print_config_shows_what_would_run(capsys):
 def test_the_multi_gpu_config_goes_with_a_preset():
     options = FitSettings(["--preset=cifar10", f"--config={CONFIGS / 'multi_gpu.yaml'}"]).trainer_options()
     assert (options["accelerator"], options["strategy"], options["max_epochs"]) == ("gpu", "ddp", 10)
+
+
+def test_a_target_function_is_named_by_its_import_path():
+    x, y = settings("--preset synthetic --data.target torch.sign").datamodule.points()
+    assert y.equal(x.sign())

@@ -16,3 +16,6 @@ spectrum:
 lfp:
   init_args:
     schedule: log
+lyapunov:
+  init_args:
+    schedule: log
