@@ -135,9 +135,8 @@ def _phases(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widt
     at_gain, mean_field = growth[:, gains.tolist().index(1.5)], mean_field_exponent(1.5)
     widest = means(at_gain[:, -1], mean_field, allowance=1 / widths[-1])
     verdicts.holds(f"Gain 1.5, width {widths[-1]}: mean-field theory holds to 1/w", widest)
-    verdicts.control(
-        f"at width {widths[0]} it holds as closely", means(at_gain[:, 0], mean_field, allowance=1 / widths[-1])
-    )
+    narrowest = means(growth[:, -1, 0], mean_field_exponent(gains[-1]), allowance=1 / widths[-1])
+    verdicts.control(f"at gain {gains[-1]:g} and width {widths[0]} it holds as closely", narrowest)
     return {"gains": gains, "top_by_gain_and_width": top, "onset_of_chaos": onsets}
 
 

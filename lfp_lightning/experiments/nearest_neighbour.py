@@ -37,7 +37,10 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     count, prologues = (250, (1, 4)) if quick else (4000, (1, 5, 15, 40))
     plain = _prior(4, 6 if quick else 10, 1.0)
     by_prologue = {length: _with_assumptions(plain, length, LABELS, count, generator) for length in prologues}
-    uneven = {length: _with_assumptions(plain, length, _UNEVEN_LABELS, count // 2, generator) for length in prologues}
+    uneven = {
+        length: _with_assumptions(plain, length, _UNEVEN_LABELS, max(count // 2, 500), generator)
+        for length in prologues
+    }
     x = torch.eye(4)[:2]
     ensembles = {
         _PLAIN: _drawn(plain, LABELS, count, generator),
@@ -115,7 +118,7 @@ def _theorem_3(nearest: Axes, either: Axes, verdicts: Verdicts, ensembles: dict[
         matches = _matches(networks)
         first, any_label = matches[..., 0].double(), matches.any(2).double()
         nearest.plot(COSINES, first.mean(0), "o-", ms=4, color=color, label=name)
-        either.plot(COSINES, any_label.mean(0), "o-", ms=4, color=color, label=f"{name} ({len(networks):,})")
+        either.plot(COSINES, any_label.mean(0), "o-", ms=4, color=color, label=name)
         verdicts.holds(f"{name}: P(y = y₁) never falls as the cosine rises", means_at_most(-first.diff(dim=1), 0.0))
         verdicts.control("it does not rise either", means_at_most(first[:, -1] - first[:, 0], 0.0))
         values[name] = {"networks": len(networks), "first_label": first.mean(0), "any_label": any_label.mean(0)}
@@ -124,14 +127,14 @@ def _theorem_3(nearest: Axes, either: Axes, verdicts: Verdicts, ensembles: dict[
         (either, "Theorem 3: is the output a training label?", "P(output is either label)"),
     ]:
         axes.set(title=title, xlabel="Cosine with e₁", ylabel=label, ylim=(0, 1.03))
-    either.legend(fontsize=7, loc="lower right", title="Networks (how many)", title_fontsize=7, ncols=2)
     nearest.legend(fontsize=8, loc="upper left")
+    either.legend(fontsize=7, loc="lower right")
     return values
 
 
 def _prologue(axes: Axes, verdicts: Verdicts, series: list[tuple[Tensor, dict[int, Networks]]]) -> dict[str, Any]:
     values = {}
-    for (labels, by_prologue), color in zip(series, style.SERIES[2:], strict=False):
+    for (labels, by_prologue), color in zip(series, (style.SERIES[2], style.SERIES[5]), strict=False):
         trials = np.array([len(networks) for networks in by_prologue.values()])
         hits = np.array([int(_matches(networks, labels)[:, 0].any(1).sum()) for networks in by_prologue.values()])
         shares, name = hits / trials, "Labels {:g} and {:g}".format(*labels.tolist())

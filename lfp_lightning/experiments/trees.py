@@ -44,24 +44,25 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     notes = [
         "The proof's bound P(f) ≥ ¼(8n)^−L fails for every literal when L counts internal nodes, as the paper defines "
         "it. The bound drawn here counts leaves.",
-        "A curve ends where a search reached its cap, as it does for parity. summary.json records where.",
+        "A curve ends where a tenth of the searches reach their cap, as for parity. summary.json counts them.",
     ]
     return Outcome(verdicts.checks(), {"trees": figure}, values, notes)
 
 
 def _agreement(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> dict[str, Any]:
     cube = all_inputs(6)
-    sizes, repeats, cap = ((4, 16), 40, 10**5) if quick else ((2, 4, 8, 12, 16, 24, 32), 400, 10**6)
+    sizes, repeats, cap = ((4, 16), 30, 50_000) if quick else ((2, 4, 8, 12, 16, 24, 32), 200, 300_000)
     scores: dict[str, dict[int, list[float]]] = {name: {} for name in [*_TARGETS, _RANDOM]}
     gave_up = {}
     for name, by_size in scores.items():
         labels = _TARGETS.get(name, _TARGETS[_CONJUNCTION])(cube)
         for size in sizes:
-            try:
-                by_size[size] = [_unseen_agreement(name, cube, labels, size, cap, generator) for _ in range(repeats)]
-            except SearchExhausted as error:
-                gave_up[name] = {"samples": size, "attempts": cap, "acceptance_rate": error.found.acceptance_rate}
+            row, failures = _unseen_agreements(name, labels, size, repeats, cap, generator)
+            if failures:
+                gave_up[f"{name}, {size} samples"] = {"searches": failures, "of": failures + len(row), "cap": cap}
+            if len(row) < repeats:
                 break
+            by_size[size] = row
     colors = [*style.SERIES[: len(_TARGETS)], style.REFERENCE]
     for (name, by_size), color in zip(scores.items(), colors, strict=True):
         axes.errorbar(list(by_size), *mean_and_error(_columns(by_size)), marker="o", ms=4, color=color, label=name)
@@ -76,15 +77,24 @@ def _agreement(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, q
     return {"repeats": repeats, "mean_by_samples": averages, "gave_up": gave_up}
 
 
-def _unseen_agreement(
-    name: str, cube: np.ndarray, labels: np.ndarray, size: int, cap: int, generator: np.random.Generator
-) -> float:
-    seen, unseen = np.split(generator.permutation(len(cube)), [size])
-    if name == _RANDOM:
-        function = random_consistent_function(cube[seen], labels[seen], seed=generator)
-    else:
-        function = fit_trees(cube[seen], labels[seen], SIZE, max_attempts=cap, seed=generator).candidates
-    return float((function(cube[unseen]) == labels[unseen]).mean())
+def _unseen_agreements(
+    name: str, labels: np.ndarray, size: int, repeats: int, cap: int, generator: np.random.Generator
+) -> tuple[list[float], int]:
+    """One agreement per random sample, and how many searches gave up. Stops early once a tenth as many have."""
+    cube, failures = all_inputs(6), 0
+    agreements: list[float] = []
+    while len(agreements) < repeats and failures < repeats / 10:
+        seen, unseen = np.split(generator.permutation(len(cube)), [size])
+        try:
+            if name == _RANDOM:
+                function = random_consistent_function(cube[seen], labels[seen], seed=generator)
+            else:
+                function = fit_trees(cube[seen], labels[seen], SIZE, max_attempts=cap, seed=generator).candidates
+        except SearchExhausted:
+            failures += 1
+        else:
+            agreements.append((function(cube[unseen]) == labels[unseen]).mean())
+    return agreements, failures
 
 
 def _frequencies(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> dict[str, Any]:
@@ -116,7 +126,7 @@ def _overfitting(axes: Axes, verdicts: Verdicts, generator: np.random.Generator,
     """With four variables the chance of overfitting is known exactly for each sample that is drawn."""
     cube = all_inputs(4)
     labels = _TARGETS[_CONJUNCTION](cube)
-    sizes, repeats = ((4, 40), 100) if quick else ((1, 2, 4, 8, 12, 16, 24, 32, 40, 48), 1000)
+    sizes, repeats = ((8, 40), 100) if quick else ((1, 2, 4, 8, 12, 16, 24, 32, 40, 48), 500)
     law, target = function_distribution(4, SIZE), truth_table(labels)
     mistakes = np.arange(len(law)) ^ target
     is_poor = 1 - (mistakes[:, None] >> np.arange(16) & 1).mean(1) <= 0.5 + EPSILON

@@ -24,7 +24,7 @@ _WIDTH_ALLOWANCE = 4
 
 
 def run(quick: bool = False, seed: int = 0) -> Outcome:
-    width, count, tolerance = (128, 3000, 0.3) if quick else (256, 10_000, 0.1)
+    width, count, tolerance = (128, 6000, 0.3) if quick else (256, 10_000, 0.1)
     prior = NetworkPrior([1, width, 1], gain=[1, math.sqrt(2)], bias_std=[1, 0])
     generator = torch.Generator().manual_seed(seed)
     fits = fit_networks(prior, X, Y, tolerance, count, seed=generator)
