@@ -8,6 +8,8 @@ from torch import Tensor
 from lfp_lightning.theory.kernel import Kernel, as_points, as_targets
 from lfp_lightning.theory.products import Product
 
+_MIN_POINTS_TO_SORT = 2**14
+
 
 class KernelDescent:
     """``h = h_ini + K(·, X) α``, where α takes SGD's steps on the loss ``Σ‖h − y‖² / 2n``.
@@ -37,17 +39,27 @@ class KernelDescent:
         self._residual = as_targets(residual, self._x)
         if kernel.null_degree(self._x.shape[1]) >= 0:
             raise ValueError("No learning rate is stable while γ(0) is infinite. Give the power law a cutoff.")
+        self._place: Tensor | None = None
+        if self._x.shape[1] == 1 and len(self._x) >= _MIN_POINTS_TO_SORT:
+            # Prefix sums then read memory in order, where shuffled points would miss the cache at every step.
+            order = self._x[:, 0].argsort(stable=True)
+            self._x, self._residual, self._place = self._x[order], self._residual[order], order.argsort()
         self._product = kernel.product(self._x, self._x)
         self._alpha = torch.zeros_like(self._residual)
         self._velocity: Tensor | None = None
         self._queries: list[tuple[Tensor, Product]] = []
 
     def gradient(self, rows: Tensor | None = None) -> Tensor:
-        """``(h − y) / len(rows)`` on the batch's rows and zero elsewhere, ``(n, outputs)``. Repeated rows add up."""
+        """``(h − y) / len(rows)`` on the batch's rows and zero elsewhere, ``(n, outputs)``. Repeated rows add up.
+
+        ``rows`` index the points as they were given. The result may be scaled, summed and passed to :meth:`step`, but
+        like the state it has an order of its own: many points on a line are kept sorted.
+        """
         n = len(self._x)
         if rows is None:
             return self._product(self._alpha).sub_(self._residual).div_(n)
         rows = torch.as_tensor(rows, device=self._x.device)
+        rows = rows if self._place is None else self._place[rows]
         output = self._product(self._alpha)[rows] if 3 * len(rows) >= n else self._product.rows(self._alpha, rows)
         return torch.zeros_like(self._alpha).index_add_(0, rows, output - self._residual[rows], alpha=1 / len(rows))
 

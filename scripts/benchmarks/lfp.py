@@ -140,7 +140,7 @@ def million_points_on_a_line(device: str) -> Comparison:
     x, y = sines(10**6, 1, device)
     large, small = KernelDescent(KERNEL, x, y), KernelDescent(KERNEL, x[: 10**5], y[: 10**5])
     ours, peer = alternate(partial(advance, large, 10), partial(advance, small, 10), device=device)
-    extra = checked_against_dense_rows(large, x)
+    extra = checked_against_dense_rows(large, x.sort(0).values)  # the order of its α
     work = "Ten live LFP steps in 1-D at 10⁶ points"
     return Comparison(work, "itself at 10⁵", ours, peer, at_most=15, memory_limit_mb=1000, extra=extra)
 

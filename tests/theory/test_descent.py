@@ -32,6 +32,17 @@ def test_follows_torch_sgd_on_a_linear_model_with_the_same_kernel(options, batch
         assert relative_error(descent.displacement(points[part]), (features @ weight.detach())[part]) < 1e-12
 
 
+def test_many_points_on_a_line_keep_their_row_numbers():
+    x, y, probe, rows = ball(20_000, 1), ball(20_000, 2, seed=1), ball(30, 1, seed=2), torch.tensor([7, 19_000, 7])
+    descent = KernelDescent(KERNEL, x, y)
+    descent.step(descent.gradient(), 0.3)
+    descent.step(descent.gradient(rows), 0.3)
+    alpha = 0.3 * y / len(x)
+    alpha = alpha.index_add(0, rows, y[rows] - KERNEL(x[rows], x) @ alpha, alpha=0.1)
+    assert relative_error(descent.displacement(probe), KERNEL(probe, x) @ alpha) < 1e-12
+    assert relative_error(descent.displacement(x)[:30], KERNEL(x[:30], x) @ alpha) < 1e-12
+
+
 def test_resumes_from_its_state(tmp_path):
     x, y = ball(12, 2), ball(12, 1, seed=1)
     first, second = KernelDescent(KERNEL, x, y), KernelDescent(KERNEL, x, y)
