@@ -60,6 +60,7 @@ class Diagnostic(TrainerHooks):
     default_name: ClassVar[str | None] = None  # None takes the class's name, in snake case
     default_probe_size: ClassVar[int] = 256
     default_split: ClassVar[str] = "train"
+    steps_draw_random_numbers = True  # False saves restoring the generators around per-step work
 
     def __init__(
         self,

@@ -120,6 +120,7 @@ class LFPPrediction(Diagnostic):
         self.context.update(self._gap.context)
         if self.trainer is not None and self.run_data is not None:
             self._prediction = self._choose(self.trainer, self.run_data, probe)
+            self.steps_draw_random_numbers = isinstance(self._prediction, Twin)
         elif self._prediction is not None:
             return
         else:

@@ -16,7 +16,8 @@ MEDIA = (
 )
 
 
-def test_scalars_media_and_findings_reach_a_real_offline_run_at_the_right_steps():
+def test_scalars_media_and_findings_reach_a_real_offline_run_at_the_right_steps(monkeypatch):
+    monkeypatch.setattr("lfp_lightning.callbacks.engine.publisher._FIRST_WAIT_SECONDS", 0)
     diagnostics = [make(strict=True) for make in (*BUILT_IN, *PLUGINS)]
     try:
         model = fit(diagnostics, logger=WandbLogger(offline=True), max_epochs=3)

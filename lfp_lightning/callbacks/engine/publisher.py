@@ -16,6 +16,7 @@ from lfp_lightning.record import Record
 # Figures are redrawn once this many times their own cost has passed, and the history has grown by this factor.
 _PATIENCE = 100
 _GROWTH = 1.25
+_FIRST_WAIT_SECONDS = 60
 _DPI = 100
 
 
@@ -26,21 +27,23 @@ class Publisher:
         self._loggers = trainer.loggers
         self._wandb: list[Any] = [logger for logger in self._loggers if "WandbLogger" in class_names(logger)]
         self._drawn_readings = 0
-        self._next_drawing = 0.0
+        self._next_drawing = time.monotonic() + _FIRST_WAIT_SECONDS
 
     def scalars(self, scalars: dict[str, float], step: int) -> None:
         for logger in self._loggers if scalars else ():
             logger.log_metrics(scalars, step=step)
 
     def figures(self, record: Record, own_figure: Callable[[], Figure | None], *, last: bool = False) -> None:
-        """Draw at the first reading, at the last, and in between for about 1% of the run's time."""
+        """Draw after the first minute, at the last reading, and in between for about 1% of the run's time."""
         readings, started = len(record.history), time.monotonic()
         due = last or (started >= self._next_drawing and readings >= _GROWTH * self._drawn_readings)
-        if not due or readings == self._drawn_readings:
+        due = due and readings != self._drawn_readings
+        # A plugin's own figure is tried at the first reading too, so that a mistake in it shows before training.
+        if (due or readings == 1) and (figure := own_figure()) is not None:
+            record.figure_png = _png(figure)
+        if not due:
             return
         self._drawn_readings = readings
-        if (figure := own_figure()) is not None:
-            record.figure_png = _png(figure)
         for key, figure in report.figures(record).items() if self._wandb else ():
             image = Image.open(io.BytesIO(_png(figure)))
             for logger in self._wandb:

@@ -1,7 +1,7 @@
 """Running a diagnostic's per-step work beside the training loop."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
@@ -42,8 +42,7 @@ class Stepper:
             if optimizer not in self._hooks:
                 self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
         if self.error is None:
-            with self._contained():
-                self._diagnostic.before_batch(self._model, batch, batch_idx)
+            self._contain(self._diagnostic.before_batch, batch, batch_idx)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # A gradient scaler skips a step by not calling it, except that a fused optimizer is called and told.
@@ -54,14 +53,16 @@ class Stepper:
                 self._failed.add_(float(self.error is not None)).clamp_(max=1)
                 self._ranks.average([self._failed, *self._diagnostic.step_tensors()])
         if self.error is None:
-            with self._contained():
-                self._diagnostic.after_step(self._model, optimizer)
+            self._contain(self._diagnostic.after_step, optimizer)
 
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
+    def _contain(self, work: Callable[..., None], *arguments: Any) -> None:
+        random = self._diagnostic.steps_draw_random_numbers
         try:
-            with borrowed_randomness(None, self._device, self._generators), torch.no_grad():
-                yield
+            with (
+                borrowed_randomness(None, self._device, self._generators) if random else nullcontext(),
+                torch.no_grad(),
+            ):
+                work(self._model, *arguments)
         except Exception as error:
             self.error = error
 

@@ -68,7 +68,8 @@ class ClosedForm(KernelFunction):
         self._loss_scale = _loss_scale(model, objective, data.batch(_ROWS_THAT_TEST_THE_LOSS))
         assert points.y is not None  # the loss was just found to compare with it
         self._y, self._index = points.y, RowIndex(points.x, points.y)
-        self._strayed = self._find(data.first_batch)[1]
+        self._rows, self._strayed = self._find(data.first_batch)
+        self._last_batch: list[tuple[Tensor, Tensor]] = []
         if self._strayed:
             raise ValueError("The batches are not rows of a fixed training set, as happens under augmentation.")
         self._descent = KernelDescent(self._kernel, self._x.reshape(len(self._x), -1), self._residual())
@@ -95,13 +96,23 @@ class ClosedForm(KernelFunction):
         return super().predict(x)
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        if self._accumulating_for != self._trainer.global_step:
-            self._accumulating_for = self._trainer.global_step
-            self._gradient.zero_()
-        rows, strayed = self._find(batch)
-        self._strayed = self._strayed | strayed
-        scale = self._loss_scale / self._trainer.accumulate_grad_batches
-        self._gradient += self._descent.gradient(rows) * (scale * shard_weight(batch))
+        x, y = self._objective.split(batch)
+        if not self._is_last_batch(x, y):
+            self._rows, strayed = self._find(batch)
+            self._strayed = self._strayed | strayed
+            self._last_batch = [(part, part.clone()) for part in (x, y) if part is not None and part.is_cpu]
+        scale = self._loss_scale / self._trainer.accumulate_grad_batches * shard_weight(batch)
+        gradient = self._descent.gradient(self._rows).mul_(scale)
+        step = self._trainer.global_step
+        self._gradient = gradient.add_(self._gradient) if step == self._accumulating_for else gradient
+        self._accumulating_for = step
+
+    def _is_last_batch(self, *parts: Tensor | None) -> bool:
+        """A full batch is served again and again, and matching its rows would cost more than a small network's step."""
+        return len(self._last_batch) == len(parts) and all(
+            part is seen and torch.equal(seen, values)
+            for part, (seen, values) in zip(parts, self._last_batch, strict=True)
+        )
 
     def step_tensors(self) -> list[Tensor]:
         return [self._gradient]
