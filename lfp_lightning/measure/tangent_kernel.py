@@ -1,5 +1,6 @@
 """The empirical tangent kernel of any module."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -99,9 +100,8 @@ class _Gram:
         features = features.to(self._sum.dtype)
         left, right = features[: self._n], features[self._start :]
         rows, shape = left.flatten(0, 1), (*left.shape[:2], *right.shape[:2])
-        if not self._start and rows.is_cpu and min(rows.shape) >= _MIN_SIDE_FOR_SYMMETRY and rows.element_size() >= 4:
-            array = rows.numpy()  # numpy computes only half of a symmetric product, and torch all of it
-            return torch.from_numpy(array @ array.T).view(shape)
+        if not self._start and min(rows.shape) >= _MIN_SIDE_FOR_SYMMETRY:
+            return _symmetric_product(rows).view(shape)
         return (rows @ right.flatten(0, 1).T).view(shape)
 
     def add_jacobian(self, jacobian: Tensor) -> None:
@@ -116,6 +116,16 @@ class _Gram:
 
     def result(self) -> Tensor:
         return self._sum if self._per_output else self._sum[:, 0, :, 0] / self._outputs
+
+
+def _symmetric_product(rows: Tensor) -> Tensor:
+    """``rows @ rows.T`` from its upper blocks alone, at five eighths of the work."""
+    product = rows.new_empty(len(rows), len(rows))
+    size = math.ceil(len(rows) / 4)
+    for top in range(0, len(rows), size):
+        band = torch.mm(rows[top : top + size], rows[top:].T, out=product[top : top + size, top:])
+        product[top + size :, top : top + size] = band[:, size:].T
+    return product
 
 
 def _trace(network: nn.Module, layers: list[nn.Linear], x: Tensor) -> tuple[Tensor, dict[nn.Linear, list[Tensor]]]:
