@@ -1,6 +1,7 @@
 """Uniformly random AND/OR trees, drawn and evaluated thousands at a time, on 64 inputs per machine word."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -99,8 +100,8 @@ def random_trees(n_variables: int, size: int, count: int = 1, *, seed: Seed = 0)
 def _evaluate(postfix: np.ndarray, table: np.ndarray) -> np.ndarray:
     """One stack machine per tree, all in step. Masks stand in for branches, which could not be predicted."""
     count = postfix.shape[1]
-    moves = np.sign(postfix, dtype=postfix.dtype) | 1  # +1 for a leaf, −1 for a gate
-    deepest = int(moves.cumsum(0, dtype=np.int32).max())
+    moves = 1 - 2 * (postfix < 0).view(np.int8)  # +1 for a leaf, −1 for a gate
+    deepest = max(int(height.max()) for height in accumulate(moves, initial=np.zeros(count, dtype=np.int32)))
     stack = np.zeros(((deepest + 1) * count, *table.shape[1:]), dtype=table.dtype)
     below, free = stack, stack[count:]
     place, top = np.arange(count), table.take(postfix[0], axis=0)

@@ -1,4 +1,5 @@
 import math
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -76,6 +77,21 @@ def test_a_state_that_underflows_and_returns_saturates_where_it_should():
     layers = [lambda h: h * 1e-10] * 6 + [lambda h: h * 1e10] * 6 + [torch.tanh]
     top = lyapunov_exponents(layers, torch.full((1, 1), 2.0)).exponents.item()
     assert top == pytest.approx(-2 * math.log(math.cosh(2)) / 13, abs=1e-5)
+
+
+def test_qr_holds_no_more_states_at_ten_times_the_depth():
+    def most_states_alive(depth):
+        states, counts = [], []
+
+        def layer(state):
+            states.append(weakref.ref(output := state.sin()))
+            counts.append(sum(reference() is not None for reference in states))
+            return output
+
+        lyapunov_exponents([layer] * depth, inputs(1, 3), k=2, method="qr")
+        return max(counts)
+
+    assert 1 < most_states_alive(400) <= most_states_alive(40) < 40
 
 
 def test_a_saturated_tanh_is_not_dead():
