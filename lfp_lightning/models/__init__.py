@@ -2,7 +2,8 @@
 
 from lfp_lightning.models.base import SupervisedModule
 from lfp_lightning.models.conv_net import ConvNet
+from lfp_lightning.models.deep_narrow import DeepNarrowNet
 from lfp_lightning.models.mlp import MLP
 from lfp_lightning.models.two_layer import TwoLayerNet
 
-__all__ = ["MLP", "ConvNet", "SupervisedModule", "TwoLayerNet"]
+__all__ = ["MLP", "ConvNet", "DeepNarrowNet", "SupervisedModule", "TwoLayerNet"]

@@ -19,6 +19,7 @@ from lfp_lightning.testing.subject import SeedEachStep, Subject, subject_data
 _EPOCHS = 3
 _BATCHES = 3
 _BATCH_SIZE = 8
+_QUIET = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
 def check_plugin(
@@ -52,9 +53,9 @@ class _Runs:
     def fit(self, *callbacks: pl.Callback, checkpoint: Path | None = None, **settings: Any) -> tuple[pl.Trainer, list]:
         """The Trainer, and the next number from each global generator."""
         settings = {"max_epochs": _EPOCHS, "limit_train_batches": _BATCHES, "limit_val_batches": 0} | settings
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        settings |= dict.fromkeys(_QUIET, False)
         with borrowed_randomness(0):
-            trainer = pl.Trainer(accelerator="cpu", callbacks=list(callbacks), **(quiet | settings))
+            trainer = pl.Trainer(accelerator="cpu", callbacks=list(callbacks), **settings)
             repeatable = any(isinstance(callback, SeedEachStep) for callback in callbacks)
             trainer.fit(self._module(), DataLoader(self._data, _BATCH_SIZE, not repeatable), ckpt_path=checkpoint)
             following = [torch.rand(()).item(), np.random.random(), random.random()]  # noqa: NPY002
