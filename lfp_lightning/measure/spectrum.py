@@ -120,8 +120,9 @@ class TargetSpectrum:
         return self._at_frequencies(self._rows(values))
 
     def amplitudes(self, output: Tensor) -> Tensor:
-        """The amplitude of ``output`` (n, ...) on the grid, (G,)."""
-        return _norm(self._basis.bands(self._rows(output) - self._mean))
+        """The amplitude of ``output`` (n, ...) about its own mean, on the grid, (G,)."""
+        rows = self._rows(output)
+        return _norm(self._basis.bands(rows - self._mean_of(rows)))
 
     def relative_size(self, difference: Tensor) -> Tensor:
         """‖F_difference(ξ)‖ / ‖F_target(ξ)‖ at ``frequencies``, (K,). NaN where the target has nothing."""
@@ -135,17 +136,20 @@ class TargetSpectrum:
         """Everything about one output.
 
         Returns:
-            ``output`` (K, outputs) and ``error`` (K,) at ``frequencies``; ``grid_output`` and ``grid_error`` (G,), the
-            latter NaN where the target does not clear the noise; ``mean_error``, relative to the target's spread.
+            ``output`` (K, outputs) and ``error`` (K,) at ``frequencies``; ``mean_error``, relative to the target's
+            spread; ``grid_output`` and ``grid_error`` (G,), the latter NaN where the target does not clear the noise.
+            On scattered points an error in the mean leaks into the lowest bands, enough to reverse their order on
+            CIFAR-10. The two grid curves, which exist to show that order, are therefore taken with the mean put right.
         """
-        centred, residual = self._rows(output) - self._mean, self._rows(output) - self._y
-        output_bands, residual_bands = self._basis.bands(centred), self._basis.bands(residual)
+        rows = self._rows(output)
+        residual = rows - self._y
+        offset = self._mean_of(residual)
         return {
-            "output": self._at_frequencies(centred, output_bands),
-            "error": self._relative(self._at_frequencies(residual, residual_bands)),
-            "mean_error": float(self._mean_of(residual).norm()) / self._spread,
-            "grid_output": _norm(output_bands),
-            "grid_error": (_norm(residual_bands) / self.grid_target).where(self._significant, torch.nan),
+            "output": self._at_frequencies(rows - self._mean),
+            "error": self.relative_size(residual),
+            "mean_error": float(offset.norm()) / self._spread,
+            "grid_output": self.amplitudes(rows),
+            "grid_error": (self.amplitudes(residual) / self.grid_target).where(self._significant, torch.nan),
         }
 
     def _mean_of(self, rows: Tensor) -> Tensor:

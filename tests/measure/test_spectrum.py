@@ -50,6 +50,13 @@ def test_a_wave_of_the_wrong_phase_is_not_learned_and_the_mean_is_apart():
     assert result["grid_error"].isfinite().nonzero().flatten().tolist() == [0, 4]
 
 
+def test_on_scattered_points_a_wrong_mean_stays_out_of_the_curves():
+    x = normal(500, 2) * torch.tensor([2.0, 0.1])
+    result = TargetSpectrum(x, x[:, 0].sin()).compare(5 + 0.75 * x[:, 0].sin())
+    shown = result["grid_error"][result["grid_error"].isfinite()]
+    assert len(shown) > 3 and shown.tolist() == pytest.approx([0.25] * len(shown))
+
+
 def test_neighbouring_lines_are_both_peaks():
     assert TargetSpectrum(LINE, LINE.sin() + 0.5 * (2 * LINE).sin()).labels == ["1", "2"]
 
