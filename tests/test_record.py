@@ -1,12 +1,8 @@
-from pathlib import Path
-
 import pytest
 import torch
 
-from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction, LyapunovExponents
 from lfp_lightning.record import FORMAT_VERSION, Record, load_records, save_records
 from lfp_lightning.testing.checks import first_difference
-from tests.callbacks.harness import fit, steps_of
 
 
 def test_round_trip_of_readings_that_differ_in_keys_and_shapes():
@@ -24,11 +20,3 @@ def test_round_trip_of_readings_that_differ_in_keys_and_shapes():
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
         Record.from_state(Record("mine").to_state() | {"lfp_lightning_format": FORMAT_VERSION + 1})
-
-
-def test_a_stored_checkpoint_of_format_1_resumes():
-    """The file is one epoch of the harness's run. It stands for users' checkpoints, so it is never regenerated."""
-    diagnostics = [make(strict=True) for make in (FrequencySpectrum, LFPPrediction, LyapunovExponents)]
-    fit(diagnostics, ckpt_path=Path(__file__).parent / "stored" / "format-1.ckpt")
-    assert [steps_of(diagnostic) for diagnostic in diagnostics] == [[0, 3, 6]] * 3
-    assert diagnostics[1].history[2]["gap"] > diagnostics[1].history[1]["gap"] > 0

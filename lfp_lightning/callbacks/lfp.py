@@ -25,7 +25,8 @@ from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.record import Reading
 
 _DRIFT_POINTS = 16
-_DRIFT_OUTPUTS = 10
+# Each output costs a backward pass for each point, so a large network is judged on fewer: outputs × weights ≤ budget.
+_DRIFT_OUTPUTS, _DRIFT_BUDGET = 10, 1 << 23
 
 Prediction = KernelFunction | LinearisedCopy
 
@@ -176,9 +177,11 @@ class LFPPrediction(Diagnostic):
         self._prediction.after_step(optimizer)
 
     def measure(self, model: nn.Module, probe: Probe) -> dict[str, Any]:
-        network = predicted = self.outputs(model, probe.x, flatten=False)
+        # A model that samples even in eval mode, as a VAE does, must draw the same noise as its prediction.
+        with borrowed_randomness(0, probe.x.device):
+            network = predicted = self.outputs(model, probe.x, flatten=False)
         if self._prediction is not None:
-            with self.evaluating(self._prediction.module):
+            with self.evaluating(self._prediction.module), borrowed_randomness(0, probe.x.device):
                 predicted = self.map_rows(lambda rows, _: self._prediction.predict(rows), probe.x)
         initial = self._initial["kernel"]
         drift = float((self._tangent_kernel(model, self._initial["x"]) - initial).norm() / initial.norm())
@@ -192,11 +195,16 @@ class LFPPrediction(Diagnostic):
         return "lfp" if isinstance(self._prediction, KernelFunction) else "linearized"
 
     def _tangent_kernel(self, model: nn.Module, x: Tensor) -> Tensor:
+        weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        count = min(_DRIFT_OUTPUTS, max(1, _DRIFT_BUDGET // max(1, weights)))
+
         def some_outputs(module: nn.Module, rows: Tensor) -> Tensor:
             output = self.call(module, rows).reshape(len(rows), -1)
-            return output[:, :: math.ceil(output.shape[1] / _DRIFT_OUTPUTS)]
+            return output[:, :: math.ceil(output.shape[1] / count)]
 
-        return tangent_kernel(model, like_model(x, model), forward=some_outputs).cpu().double()
+        x = like_model(x, model)
+        with borrowed_randomness(0, x.device):
+            return tangent_kernel(model, x, forward=some_outputs).cpu().double()
 
     def scalars(self, reading: Reading) -> dict[str, float]:
         if "frequency_gap" not in reading:

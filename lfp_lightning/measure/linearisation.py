@@ -5,7 +5,7 @@ The output is differentiable in θ, so any loss and any optimizer can train it, 
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -80,7 +80,7 @@ class Linearisation:
         try:
             for (owner, key), parameter in zip(slots, parameters, strict=True):
                 owner._parameters[key] = self._dual(parameter)
-            with nullcontext() if self._through_tangent else TangentRules():
+            with TangentRules(differentiable=self._through_tangent):
                 output = original(*args, **kw)
         finally:
             self._inside = False

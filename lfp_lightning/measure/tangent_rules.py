@@ -1,4 +1,4 @@
-"""Cheaper forward-mode rules for convolution and pooling, for tangents that need no gradient of their own.
+"""Forward-mode rules where torch has none, or a slow one.
 
 torch's rule for a convolution also convolves the zero tangent of the input images, and its rule for pooling copies
 channels-last tensors. On a small ConvNet those two are a third of a linearised step.
@@ -15,8 +15,19 @@ from torch.overrides import TorchFunctionMode
 
 
 class TangentRules(TorchFunctionMode):
+    """The faster rules give tangents that cannot be differentiated, so they are left out when that is needed."""
+
+    def __init__(self, *, differentiable: bool) -> None:
+        super().__init__()
+        self._differentiable = differentiable
+
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch._weight_norm:
+            direction, length, dim = args
+            return direction * (length / torch.norm_except_dim(direction, 2, dim))
+        if self._differentiable:
+            return func(*args, **kwargs)
         if func in (F.conv1d, F.conv2d, F.conv3d) and len(args) >= 3:
             return _convolution(func, *args, **kwargs)
         if func is F.max_pool2d and args and args[0].ndim == 4 and args[0].stride(1) == 1:

@@ -80,7 +80,13 @@ class WarmUpAndGradientHook(Linear):
         optimizer.step(closure)
 
 
+class Sampling(Linear):
+    def forward(self, x):
+        return self.net(x + torch.randn_like(x))
+
+
 LINEAR_RUNS = {
+    "noise in eval mode too": (Sampling, {}),
     "Adam": (Linear, {}),
     "AdamW with groups": (partial(Linear, groups), {}),
     "Nesterov with a schedule": (partial(Linear, one_cycle), {}),
@@ -161,11 +167,12 @@ def test_twin_gap_and_drift_match_a_dense_jacobian(module, options):
     assert "no closed-form kernel" in prediction.context["reason"]
 
 
-def test_gap_of_a_batchnorm_network_is_second_order_in_the_learning_rate():
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.utils.parametrizations.weight_norm])
+def test_gap_of_a_batchnorm_network_is_second_order_in_the_learning_rate(wrap):
     class Slow(Subject):
         def __init__(self, lr):
             super().__init__()
-            self.lr = lr
+            self.lr, self.net[4] = lr, wrap(self.net[4])
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=self.lr)
