@@ -32,6 +32,6 @@ $(BIN)/pip:
 
 # neural-tangents needs Python 3.11 and old releases of JAX and numpy, so it has an environment of its own.
 .venv-neural-tangents/.installed: scripts/benchmarks/neural-tangents.txt
-	python3.11 -m venv .venv-neural-tangents
+	python3.11 -m venv --clear .venv-neural-tangents
 	.venv-neural-tangents/bin/pip install -r $<
 	touch $@

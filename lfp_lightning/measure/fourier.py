@@ -66,10 +66,12 @@ class EvenFourierSum:
         if self._dense is not None:
             return self._dense(values)
         count, columns = len(self.frequencies), []
-        for pair in values.split(2, dim=1):
+        # In numpy: torch's threads go on spinning after an operation, and would slow the transform's own.
+        for first in range(0, values.shape[1], 2):
+            pair = values.numpy()[:, first : first + 2]
             # Two real columns share one complex transform, and part again by conjugate symmetry.
-            packed = pair[:, 0].to(torch.complex128) if pair.shape[1] == 1 else torch.complex(pair[:, 0], pair[:, 1])
-            modes = self._plan.execute(packed.numpy())
+            packed = pair.astype(complex) if pair.shape[1] == 1 else np.ascontiguousarray(pair).view(complex)
+            modes = self._plan.execute(packed[:, 0])
             positive, mirrored = modes[count + 1 :], modes[:count][::-1].conj()
             columns += [(positive + mirrored) / 2, (positive - mirrored) / 2j][: pair.shape[1]]
-        return torch.from_numpy(np.stack(columns, axis=1)) / len(values)
+        return torch.from_numpy(np.stack(columns, axis=1) / len(values))

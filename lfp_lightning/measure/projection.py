@@ -1,6 +1,7 @@
 """The spectrum along one direction: F(ξ) = (1/n) Σⱼ yⱼ exp(−iξ p·xⱼ), for centred inputs."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -17,21 +18,27 @@ _OVERSAMPLING = 4
 _LARGEST_DENSE_COVARIANCE = 256
 
 
+def _top_eigenpair(product: Callable[[Tensor], Tensor], size: int, tolerance: float) -> tuple[float, Tensor]:
+    operator = LinearOperator((size, size), lambda v: product(torch.from_numpy(v).flatten()).numpy(), dtype=np.float64)
+    start = np.random.default_rng(0).standard_normal(size)
+    values, vectors = eigsh(operator, k=1, v0=start, ncv=12, tol=tolerance)
+    return float(values[0]), torch.from_numpy(vectors[:, 0].copy())
+
+
 def principal_direction(centred: Tensor) -> tuple[Tensor, str | None]:
     """The first principal direction of ``centred`` (n, d), and a remark if the sample does not pin it down."""
     n, d = centred.shape
     if d == 1:
         return centred.new_ones(1), None
     if d <= _LARGEST_DENSE_COVARIANCE:
-        variances, directions = np.linalg.eigh((centred.T @ centred).numpy())
+        variances, directions = torch.linalg.eigh(centred.T @ centred)
+        direction, first, second = directions[:, -1], float(variances[-1]), float(variances[-2])
     else:
-        covariance = LinearOperator(
-            (d, d), lambda v: ((centred @ torch.from_numpy(v).flatten()) @ centred).numpy(), dtype=np.float64
-        )
-        variances, directions = eigsh(covariance, k=2, v0=np.random.default_rng(0).standard_normal(d))
-    direction = torch.from_numpy(directions[:, -1].copy())
-    direction *= direction[direction.abs().argmax()].sign()
-    ratio = max(float(variances[-2] / variances[-1]), 0.0)
+        first, direction = _top_eigenpair(lambda v: (centred @ v) @ centred, d, tolerance=1e-12)
+        # The second often sits in a crowd, where it converges slowly, and two digits of it are enough.
+        second, _ = _top_eigenpair(lambda v: (centred @ v) @ centred - first * (direction @ v) * direction, d, 1e-2)
+    direction = direction * direction[direction.abs().argmax()].sign()
+    ratio = max(second / first, 0.0)
     # First-order perturbation: another sample turns the direction by about √(ratio/n) / (1 − ratio) radians.
     if ratio < 0.9 and math.sqrt(ratio / n) < 0.2 * (1 - ratio):
         return direction, None
