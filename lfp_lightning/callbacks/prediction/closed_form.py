@@ -68,7 +68,8 @@ class ClosedForm(KernelFunction):
         self._loss_scale = _loss_scale(model, objective, data.batch(_ROWS_THAT_TEST_THE_LOSS))
         assert points.y is not None  # the loss was just found to compare with it
         self._y, self._index = points.y, RowIndex(points.x, points.y)
-        self._rows, self._strayed = self._find(data.first_batch)
+        self._strayed = self._find(data.first_batch)[1]
+        self._rows: Tensor | None = None
         self._last_batch: list[tuple[Tensor, Tensor]] = []
         if self._strayed:
             raise ValueError("The batches are not rows of a fixed training set, as happens under augmentation.")
@@ -98,7 +99,9 @@ class ClosedForm(KernelFunction):
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         x, y = self._objective.split(batch)
         if not self._is_last_batch(x, y):
-            self._rows, strayed = self._find(batch)
+            rows, strayed = self._find(batch)
+            whole = rows.is_cpu and len(rows) == len(self._x) and torch.equal(rows, torch.arange(len(rows)))
+            self._rows = None if whole else rows
             self._strayed = self._strayed | strayed
             self._last_batch = [(part, part.clone()) for part in (x, y) if part is not None and part.is_cpu]
         scale = self._loss_scale / self._trainer.accumulate_grad_batches * shard_weight(batch)
