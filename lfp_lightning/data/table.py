@@ -50,8 +50,11 @@ class TableData(SupervisedData):
         **kwargs: ``repeats`` and ``seed``, as in :class:`SupervisedData`.
 
     Example:
-        >>> _ = Path("wave.csv").write_text("t;height\\n0,5;1\\n1,5;3\\n")
-        >>> TableData("wave.csv", test_fraction=0).points()[0].tolist()
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = Path(folder, "wave.csv")
+        ...     _ = path.write_text("t;height\\n0,5;1\\n1,5;3\\n")
+        ...     TableData(path, test_fraction=0).points()[0].tolist()
         [[0.5], [1.5]]
     """
 
