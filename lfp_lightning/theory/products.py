@@ -1,5 +1,6 @@
 """Products ``K(x, centres) α`` with a kernel matrix: stored, rebuilt tile by tile, or summed along a line."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -85,43 +86,65 @@ class RememberedProduct(Product):
     Full-batch descent never leaves the Krylov space of K and its first residual, and to rounding that space has a few
     hundred dimensions however long the run. So k true products serve every step, each of which then costs O(n·k), as
     in K's eigenbasis, without the O(n³) of finding it.
+
+    A few random witnesses, kept orthogonal to the basis and stored in front of it, measure a vector's distance from the
+    span. One pass thus gives the coordinates and tells whether they suffice. For tensors on the CPU.
     """
 
     _TOLERANCE = 1e-12
+    _WITNESSES = 6  # all six underrate a distance a hundredfold with a probability below 10⁻¹²
 
-    def __init__(self, product: Product, n: int, m: int, device: torch.device) -> None:
+    def __init__(self, product: Product, n: int, m: int) -> None:
         self._product = product
         capacity = min(min(n, m) // 4, _MAX_BASIS_ENTRIES // max(n, m))
-        self._basis = torch.empty(capacity, m, dtype=torch.float64, device=device)
-        self._images = torch.empty(capacity, n, dtype=torch.float64, device=device)
+        self._vectors = torch.empty(self._WITNESSES + capacity, m, dtype=torch.float64, device="cpu")
+        self._images = self._vectors.new_empty(capacity, n)
+        self._forget()
+
+    @property
+    def _witnesses(self) -> Tensor:
+        return self._vectors[: self._WITNESSES]
+
+    @property
+    def _basis(self) -> Tensor:
+        return self._vectors[self._WITNESSES :]
+
+    def _forget(self) -> None:
         self._size = 0
+        draws = np.random.default_rng(0).normal(size=self._witnesses.shape)
+        self._witnesses.copy_(torch.from_numpy(draws))
 
     def __call__(self, alpha: Tensor) -> Tensor:
-        outputs = alpha.shape[1]
-        if outputs > len(self._basis):
+        if alpha.shape[1] > len(self._images):
             return self._product(alpha)
-        if self._size + outputs > len(self._basis):
-            self._size = 0
+        projections = self._vectors[: self._WITNESSES + self._size] @ alpha
+        sizes = np.abs(projections.numpy(force=True))  # numpy's calls cost a fraction of torch's on so few values
+        largest = sizes.max(0)
+        if not math.isfinite(largest.max()):
+            return alpha.new_full((self._images.shape[1], alpha.shape[1]), math.nan)
+        coordinates = projections[self._WITNESSES :]
+        if (sizes[: self._WITNESSES] > self._TOLERANCE * largest).any():
+            self._extend(alpha)
+            coordinates = self._basis[: self._size] @ alpha
+        return (coordinates.T @ self._images[: self._size]).T
+
+    def _extend(self, alpha: Tensor) -> None:
+        """Take α's columns into the orthonormal basis, with one true product for them all."""
+        if self._size + alpha.shape[1] > len(self._images):
+            self._forget()
         known = self._size
-        coordinates = [self._absorb(column) for column in alpha.T]
+        for column in alpha.T:
+            basis = self._basis[: self._size]
+            rest = column - (basis @ column) @ basis
+            # Below the tolerance, so that what the witnesses overrate is not examined again at every step.
+            if rest.norm() > self._TOLERANCE / 100 * column.norm():
+                # A second pass of Gram-Schmidt, since the rest may be little more than the first one's rounding error.
+                rest -= (basis @ rest) @ basis
+                self._basis[self._size] = rest.div_(rest.norm())
+                self._witnesses.addr_(self._witnesses @ rest, rest, alpha=-1)
+                self._size += 1
         if self._size > known:
             self._images[known : self._size] = self._product(self._basis[known : self._size].T).T
-        return torch.stack([weights @ self._images[: len(weights)] for weights in coordinates], dim=1)
-
-    def _absorb(self, vector: Tensor) -> Tensor:
-        """The vector's coordinates, after extending the orthonormal basis if the vector leaves its span."""
-        basis = self._basis[: self._size]
-        coordinates = basis @ vector
-        rest = vector - coordinates @ basis
-        if not rest.norm() > self._TOLERANCE * vector.norm():  # written so that NaN stays out of the basis
-            return coordinates
-        # A second pass of Gram-Schmidt, since the rest may be little more than the first one's rounding error.
-        correction = basis @ rest
-        rest -= correction @ basis
-        length = rest.norm()
-        self._basis[self._size] = rest / length
-        self._size += 1
-        return torch.cat([coordinates + correction, length[None]])
 
     def rows(self, alpha: Tensor, rows: Tensor) -> Tensor:
         return self._product.rows(alpha, rows)
@@ -134,7 +157,7 @@ def matrix_product(block: Block, x: Tensor, centres: Tensor) -> Product:
     product = StoredProduct(dense_matrix(block, x, centres)) if stored else TiledProduct(block, x, centres)
     # Deciding whether a vector is new would make the host wait for an accelerator at every step.
     if entries >= _MIN_REMEMBERED_ENTRIES and x.device.type == "cpu":
-        return RememberedProduct(product, len(x), len(centres), x.device)
+        return RememberedProduct(product, len(x), len(centres))
     return product
 
 

@@ -42,7 +42,7 @@ def test_a_long_full_batch_run_needs_few_true_products():
     x = ball(600, 2)
     gram, y = KERNEL(x) / 600, torch.sin(6 * x)[:, :1]
     counting = Counting(gram)
-    product = RememberedProduct(counting, 600, 600, x.device)
+    product = RememberedProduct(counting, 600, 600)
     alpha, plain = torch.zeros_like(y), torch.zeros_like(y)
     for _ in range(1500):
         alpha, plain = alpha - 0.3 * (product(alpha) - y), plain - 0.3 * (gram @ plain - y)
@@ -52,11 +52,23 @@ def test_a_long_full_batch_run_needs_few_true_products():
 
 def test_remembering_survives_a_full_basis_and_nan():
     gram = KERNEL(ball(20, 2))
-    product = RememberedProduct(StoredProduct(gram), 20, 20, gram.device)
+    product = RememberedProduct(StoredProduct(gram), 20, 20)
     for seed in range(12):
         alpha = ball(20, 1 + seed % 7, seed=seed)
         assert relative_error(product(alpha), gram @ alpha) < 1e-12
-        product(torch.full((20, 1), torch.nan, dtype=torch.float64))
+        alpha[3] = torch.nan
+        assert product(alpha).isnan().all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_slight_departure_from_the_remembered_span_is_noticed(seed):
+    gram, known = KERNEL(ball(200, 2)), ball(200, 3, seed=seed)
+    product = RememberedProduct(StoredProduct(gram), 200, 200)
+    product(known)
+    # One column leaves the span, in one entry; the others repeat it, are far smaller, or vanish.
+    alpha = torch.stack([known[:, 0], known[:, 1], known[:, 1], 1e-9 * known[:, 2], 0 * known[:, 0]], dim=1)
+    alpha[seed, 1:3] += 1e-8
+    torch.testing.assert_close(product(alpha), gram @ alpha, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("n", [1, 5, 200])
