@@ -18,6 +18,7 @@ from lfp_lightning.theory.products import StoredProduct, largest_eigenvalue
 from lfp_lightning.theory.two_layer_kernel import Activation, Biases, Magnitudes, TwoLayerKernel
 
 _ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid}
+_MAX_DIRECT_ENTRIES = 2**15
 _CHUNK_ENTRIES = 2**20  # hidden activations held at once
 _MAX_GATED_COLUMNS = 32
 MIN_WIDTH_FOR_THEORY = 256
@@ -105,6 +106,18 @@ class TwoLayerNet(SupervisedModule):
         x = x.flatten(1) if x.ndim > 1 else x[:, None]
         if x.shape[1] != self.in_features:
             raise ValueError(f"The network has in_features={self.in_features}, but an input has {x.shape[1]} values.")
+        # On both routes the halves are summed apart, so that they cancel exactly at first.
+        few = len(x) * self.width <= _MAX_DIRECT_ENTRIES
+        return (self._sum_directly(x) if few else self._sum_in_chunks(x)) / math.sqrt(self.width)
+
+    def _sum_directly(self, x: Tensor) -> Tensor:
+        """In as few operations as can be, since at this size each costs more to call than to compute."""
+        halves = (self._parts, self.width // self._parts, -1)
+        bias = (torch.linalg.vector_norm(self.w, dim=1) * self.c).view(halves)
+        hidden = torch.baddbmm(bias, self.w.view(halves), x.T.expand(self._parts, -1, -1))
+        return torch.bmm(_ACTIVATIONS[self._law.activation](hidden).mT, self.a.view(halves)).sum(0)
+
+    def _sum_in_chunks(self, x: Tensor) -> Tensor:
         x = F.pad(x, (0, 1), value=1.0)
         # Through a flat view the gradients come back with the parameters' own strides, which DDP expects.
         a, w = (parameter.flatten().view_as(parameter).T for parameter in (self.a, self.w))
@@ -116,12 +129,12 @@ class TwoLayerNet(SupervisedModule):
         parts = list(zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True))
         outputs = []
         for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):
-            # The halves are summed apart, so that they cancel exactly at first. With the readout on the left, the
-            # backward pass reads the hidden values along their rows, which is many times faster.
+            # With the readout on the left, the backward pass reads the hidden values along their rows, which is many
+            # times faster.
             first, *others = (readout @ self._hidden(rows, weights, gated).T for weights, readout in parts)
             total = sum(others, first).T
             outputs.append((total.unflatten(1, (len(inner), -1)) * rows[..., None]).sum(1) if gated else total)
-        return torch.cat(outputs) / math.sqrt(self.width)
+        return torch.cat(outputs)
 
     def _hidden(self, x: Tensor, weights: Tensor, gated: bool) -> Tensor:
         if not gated:

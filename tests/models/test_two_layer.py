@@ -16,12 +16,13 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 @pytest.mark.parametrize(("d", "outputs"), [(1, 1), (3, 2), (40, 3)])
-def test_values_and_gradients_are_those_of_equation_5(d, outputs, activation):
+@pytest.mark.parametrize("rows", [9, 1200])  # few and many are summed by different routes
+def test_values_and_gradients_are_those_of_equation_5(rows, d, outputs, activation):
     torch.manual_seed(0)
     net = TwoLayerNet(d, 30, 1.0, 2.0, 1.0, activation=activation, out_features=outputs).double()
     with torch.no_grad():
         net.a += torch.randn_like(net.a)
-    x = ball(9, d).requires_grad_()
+    x = ball(rows, d).requires_grad_()
     plain = getattr(torch, activation)(x @ net.w.T + net.w.norm(dim=1) * net.c) @ net.a / math.sqrt(30)
     results = [(f, torch.autograd.grad(f.sin().sum(), [x, *net.parameters()])) for f in (net(x), plain)]
     torch.testing.assert_close(*results)
@@ -34,6 +35,14 @@ def test_starts_at_zero_with_fixed_magnitudes_and_takes_images():
     assert (net.a.abs() == 3).all()
     torch.testing.assert_close(net.w.norm(dim=1), torch.full((4096,), 5.0))
     assert 1.99 < net.c.abs().max() <= 2
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
+def test_the_halves_cancel_exactly_at_any_size(activation):
+    torch.manual_seed(0)
+    for d, half, rows, outputs in (torch.rand(30, 4) * torch.tensor([6, 300, 200, 3]) + 1).int().tolist():
+        net = TwoLayerNet(d, 2 * half, activation=activation, out_features=outputs)
+        assert torch.equal(net(torch.randn(rows, d)), torch.zeros(rows, outputs))
 
 
 def test_sobol_draws_are_closer_to_the_kernel_than_independent_ones():
