@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 Layer = Callable[[Tensor], Any]
 
+WHOLE_MODEL = "whole model"
 _ELEMENTWISE = (
     nn.ELU,
     nn.GELU,

@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import Dense, Layer, LayerChain, OffersLayers, weights_of
+from lfp_lightning.measure.chain import WHOLE_MODEL, Dense, Layer, LayerChain, OffersLayers, weights_of
 from lfp_lightning.measure.listed_layers import listed_chain
 from lfp_lightning.measure.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
 from lfp_lightning.measure.tape import Operation, Segment, Slot, Source, Tape
 
 Network = nn.Module | Iterable[Layer] | OffersLayers | Callable[[Tensor], Tensor]
 
-_WHOLE = "whole model"
 _APPLIES_WEIGHTS = re.compile(r"linear|^conv|matmul|mm$|^mv$|einsum|tensordot|^lstm|^gru|^rnn|attention")
 _ELEMENTWISE = {"cos", "elu", "gelu", "hardtanh", "leaky_relu", "relu", "sigmoid", "silu", "sin", "softplus", "tanh"}
 
@@ -85,14 +84,14 @@ def find_layers(forward: Callable[[Tensor], Tensor], x: Tensor, model: nn.Module
             "one layer. Pass `layers` to measure growth per layer."
         )
     if not segments:
-        return LayerChain(start, [whole], [_WHOLE], weights_of([model]), notes, castable=False)
+        return LayerChain(start, [whole], [WHOLE_MODEL], weights_of([model]), notes, castable=False)
     names = {parameter: name for name, parameter in model.named_parameters()} if model is not None else {}
     weights = [_weights(segment.operations) for segment in segments]
     labels = [_common_module([names.get(weight, "") for weight in own]) or str(i) for i, own in enumerate(weights)]
     return LayerChain(
         start,
         [_simplified(segment) for segment in segments],
-        labels if len(labels) > 1 else [_WHOLE],
+        labels if len(labels) > 1 else [WHOLE_MODEL],
         list(dict.fromkeys(weight for own in weights for weight in own)),
         notes,
     )

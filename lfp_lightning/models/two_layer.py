@@ -10,6 +10,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lfp_lightning.batches import sample, seeded_rows
+from lfp_lightning.measure.chain import WHOLE_MODEL, LayerChain
 from lfp_lightning.measure.tangent_kernel import tangent_kernel
 from lfp_lightning.models.base import SupervisedModule, Task
 from lfp_lightning.models.neurons import Sampling, draw_neurons
@@ -106,8 +107,9 @@ class TwoLayerNet(SupervisedModule):
         x = x.flatten(1) if x.ndim > 1 else x[:, None]
         if x.shape[1] != self.in_features:
             raise ValueError(f"The network has in_features={self.in_features}, but an input has {x.shape[1]} values.")
-        # On both routes the halves are summed apart, so that they cancel exactly at first.
-        few = len(x) * self.width <= _MAX_DIRECT_ENTRIES
+        # On both routes the halves are summed apart, so that they cancel exactly at first. Evaluation keeps to one, so
+        # that the layers found in a model around this one are the same for a small probe as for a large one.
+        few = self.training and len(x) * self.width <= _MAX_DIRECT_ENTRIES
         return (self._sum_directly(x) if few else self._sum_in_chunks(x)) / math.sqrt(self.width)
 
     def _sum_directly(self, x: Tensor) -> Tensor:
@@ -143,6 +145,10 @@ class TwoLayerNet(SupervisedModule):
         return (
             (torch.addcmul(weights[1], x[:, :1], weights[0]) if self.in_features == 1 else x @ weights).sign_().relu_()
         )
+
+    def layer_chain(self, x: Tensor) -> LayerChain:
+        """The whole network as one layer, since a large hidden state is never held at once."""
+        return LayerChain(x.to(self.w.dtype), [self], [WHOLE_MODEL])
 
     def lfp_kernel(self, rotation: bool = True) -> TwoLayerKernel:
         """The infinite-width kernel of the distribution that the network was drawn from.

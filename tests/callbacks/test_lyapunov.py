@@ -104,6 +104,20 @@ def test_the_antisymmetric_network_starts_constant_and_is_read_through_its_whole
     assert callback.history[-1]["exponents"].item() == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize(("width", "rows"), [(64, 4), (8192, 8), (65536, 32)])
+def test_a_two_layer_network_is_one_layer_at_any_size(width, rows, activation):
+    model, x = TwoLayerNet(3, width, activation=activation, antisymmetric=False), inputs(rows, 3)
+    reading = LyapunovExponents().read(model, x)
+    assert reading["depth"] == 1
+    assert reading["exponents"].item() == pytest.approx(dense_log_singular_values(model, x).mean().item(), abs=1e-3)
+
+
+def test_the_layers_around_a_two_layer_network_do_not_depend_on_the_probes_size():
+    model = nn.Sequential(nn.Linear(3, 3), TwoLayerNet(3, 2048))
+    assert len({LyapunovExponents().read(model, inputs(rows, 3))["depth"] for rows in (4, 32)}) == 1
+
+
 def test_a_recurrent_cell_has_one_layer_per_time_step():
     model = NoForward(nn.GRUCell(2, 4))
     reading = LyapunovExponents(Unrolled(model.net)).read(model, inputs(3, 100, 2))
