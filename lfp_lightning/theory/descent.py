@@ -55,7 +55,7 @@ class KernelDescent:
         ``rows`` index the points as they were given. The result may be scaled, summed and passed to :meth:`step`, but
         like the state it has an order of its own: many points on a line are kept sorted.
         """
-        n = len(self._x)
+        n = self._x.shape[0]
         if rows is None:
             return self._product(self._alpha).sub_(self._residual).div_(n)
         rows = torch.as_tensor(rows, device=self._x.device)

@@ -96,9 +96,9 @@ class RememberedProduct(Product):
 
     def __init__(self, product: Product, n: int, m: int) -> None:
         self._product = product
-        capacity = min(min(n, m) // 4, _MAX_BASIS_ENTRIES // max(n, m))
-        self._vectors = torch.empty(self._WITNESSES + capacity, m, dtype=torch.float64, device="cpu")
-        self._images = self._vectors.new_empty(capacity, n)
+        self._capacity = min(min(n, m) // 4, _MAX_BASIS_ENTRIES // max(n, m))
+        self._vectors = torch.empty(self._WITNESSES + self._capacity, m, dtype=torch.float64, device="cpu")
+        self._images = self._vectors.new_empty(self._capacity, n)
         self._forget()
 
     @property
@@ -109,28 +109,33 @@ class RememberedProduct(Product):
     def _basis(self) -> Tensor:
         return self._vectors[self._WITNESSES :]
 
+    def _resize(self, size: int) -> None:
+        self._size = size
+        self._known_vectors, self._known_images = self._vectors[: self._WITNESSES + size], self._images[:size].T
+
     def _forget(self) -> None:
-        self._size = 0
+        self._resize(0)
         draws = np.random.default_rng(0).normal(size=self._witnesses.shape)
         self._witnesses.copy_(torch.from_numpy(draws))
 
     def __call__(self, alpha: Tensor) -> Tensor:
-        if alpha.shape[1] > len(self._images):
+        if alpha.shape[1] > self._capacity:
             return self._product(alpha)
-        projections = self._vectors[: self._WITNESSES + self._size] @ alpha
-        sizes = np.abs(projections.numpy(force=True))  # numpy's calls cost a fraction of torch's on so few values
-        largest = sizes.max(0)
-        if not math.isfinite(largest.max()):
+        projections = torch.mm(self._known_vectors, alpha)
+        # On so few values, plain Python costs a fraction of the calls into torch or numpy.
+        columns = list(zip(*projections.tolist(), strict=True))
+        lengths = [math.hypot(*column) for column in columns]
+        if not math.isfinite(sum(lengths)):
             return alpha.new_full((self._images.shape[1], alpha.shape[1]), math.nan)
-        coordinates = projections[self._WITNESSES :]
-        if (sizes[: self._WITNESSES] > self._TOLERANCE * largest).any():
+        distances = (math.hypot(*column[: self._WITNESSES]) for column in columns)
+        if any(distance > self._TOLERANCE * length for distance, length in zip(distances, lengths, strict=True)):
             self._extend(alpha)
-            coordinates = self._basis[: self._size] @ alpha
-        return (coordinates.T @ self._images[: self._size]).T
+            projections = torch.mm(self._known_vectors, alpha)
+        return torch.mm(self._known_images, projections[self._WITNESSES :])
 
     def _extend(self, alpha: Tensor) -> None:
         """Take α's columns into the orthonormal basis, with one true product for them all."""
-        if self._size + alpha.shape[1] > len(self._images):
+        if self._size + alpha.shape[1] > self._capacity:
             self._forget()
         known = self._size
         for column in alpha.T:
@@ -142,7 +147,7 @@ class RememberedProduct(Product):
                 rest -= (basis @ rest) @ basis
                 self._basis[self._size] = rest.div_(rest.norm())
                 self._witnesses.addr_(self._witnesses @ rest, rest, alpha=-1)
-                self._size += 1
+                self._resize(self._size + 1)
         if self._size > known:
             self._images[known : self._size] = self._product(self._basis[known : self._size].T).T
 
