@@ -27,7 +27,8 @@ from lfp_lightning.unpacking import Unpack
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_ROWS_PER_CALL = 256
+# With more, the activations of a small convolutional network are too large for the allocator to reuse.
+ROWS_PER_CALL = 128
 
 
 class Diagnostic(TrainerHooks):
@@ -151,7 +152,7 @@ class Diagnostic(TrainerHooks):
         """The outputs for all of ``x``, (n, outputs), computed in chunks and with the rows split over ranks."""
 
         def in_chunks(rows: Tensor, offset: int) -> Tensor:
-            return torch.cat([self.call(model, chunk) for chunk in rows.split(_ROWS_PER_CALL)])
+            return torch.cat([self.call(model, chunk) for chunk in rows.split(ROWS_PER_CALL)])
 
         output = self.map_rows(in_chunks, x)
         return output.reshape(len(x), -1) if flatten else output

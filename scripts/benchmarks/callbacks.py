@@ -82,7 +82,7 @@ class _TimedReadings(FrequencySpectrum):
         self.readings.append(seconds(partial(super().on_train_batch_end, trainer, model, *arguments), self.device))
         outputs: list[torch.Tensor] = []
         with torch.no_grad():  # in chunks, which on a CPU is faster than all at once
-            self.forwards.append(seconds(lambda: outputs.extend(map(model, self.x.split(256))), self.device))
+            self.forwards.append(seconds(lambda: outputs.extend(map(model, self.x.split(BATCH_SIZE))), self.device))
         residual = torch.cat(outputs).softmax(1) - torch.nn.functional.one_hot(self.y, 10)
         spread = torch.nn.functional.one_hot(self.y, 10).float().var(0, correction=0).sum().sqrt()
         torch.testing.assert_close(

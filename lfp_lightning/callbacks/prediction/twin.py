@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.callbacks.diagnostic import ROWS_PER_CALL
 from lfp_lightning.callbacks.engine.silent_copy import silent_copy
 from lfp_lightning.callbacks.prediction.objective import Objective, agree
 from lfp_lightning.measure.linearisation import Linearisation
@@ -26,7 +27,7 @@ class LinearisedCopy:
     def predict(self, x: Tensor) -> Tensor:
         calls = self._linearisation.calls
         with self._linearisation.running():
-            output = torch.cat([self._call(self.module, chunk) for chunk in x.split(256)])
+            output = torch.cat([self._call(self.module, chunk) for chunk in x.split(ROWS_PER_CALL)])
         if self._linearisation.calls == calls:
             raise ValueError(
                 f"The model's output does not come from {self._linearisation.networks[-1]!r}, the network that is "
