@@ -57,8 +57,10 @@ class Comparison:
 
 
 def benchmark(function: Function) -> Function:
-    """Mark ``function(device: str)``, which returns a Comparison or a list of them, as a row of the table."""
-    function.is_benchmark = True  # type: ignore[attr-defined]
+    """Mark ``function(device: str)``, which returns a Comparison or a list of them, as a row of the table.
+
+    The runner looks for this decorator in the source, so that it can list the rows without importing torch.
+    """
     return function
 
 
