@@ -20,6 +20,7 @@ from lfp_lightning.theory.two_layer_kernel import Activation, Biases, Magnitudes
 
 _ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid}
 _MAX_DIRECT_ENTRIES = 2**15
+_ALIGNED_ENTRIES = 16  # a cache line of float32
 _CHUNK_ENTRIES = 2**20  # hidden activations held at once
 _MAX_GATED_COLUMNS = 32
 MIN_WIDTH_FOR_THEORY = 256
@@ -109,8 +110,13 @@ class TwoLayerNet(SupervisedModule):
             raise ValueError(f"The network has in_features={self.in_features}, but an input has {x.shape[1]} values.")
         # On both routes the halves are summed apart, so that they cancel exactly at first. Evaluation keeps to one, so
         # that the layers found in a model around this one are the same for a small probe as for a large one.
-        few = self.training and len(x) * self.width <= _MAX_DIRECT_ENTRIES
-        return (self._sum_directly(x) if few else self._sum_in_chunks(x)) / math.sqrt(self.width)
+        direct = self.training and len(x) * self.width <= _MAX_DIRECT_ENTRIES and self._halves_align(len(x))
+        return (self._sum_directly(x) if direct else self._sum_in_chunks(x)) / math.sqrt(self.width)
+
+    def _halves_align(self, rows: int) -> bool:
+        """Whether two halves that share a tensor each start a cache line. If not, BLAS may round them differently."""
+        sizes = (self.width // 2, rows * self.out_features)
+        return self._parts == 1 or all(size % _ALIGNED_ENTRIES == 0 for size in sizes)
 
     def _sum_directly(self, x: Tensor) -> Tensor:
         """In as few operations as can be, since at this size each costs more to call than to compute."""
@@ -128,7 +134,9 @@ class TwoLayerNet(SupervisedModule):
         # one product with the (n, width) gates in place of several passes over activations.
         gated = self._law.activation == "relu" and len(inner) * self.out_features <= _MAX_GATED_COLUMNS
         outer = (inner[:, None] * a).flatten(0, 1) if gated else a
-        parts = list(zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True))
+        # Copies of the halves align at any size, where views of them may not.
+        halves = ([half.clone() for half in whole.chunk(self._parts, dim=1)] for whole in (inner, outer))
+        parts = list(zip(*halves, strict=True))
         outputs = []
         for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):
             # With the readout on the left, the backward pass reads the hidden values along their rows, which is many

@@ -16,14 +16,14 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 @pytest.mark.parametrize(("d", "outputs"), [(1, 1), (3, 2), (40, 3)])
-@pytest.mark.parametrize("rows", [9, 1200])  # few and many are summed by different routes
+@pytest.mark.parametrize("rows", [16, 1200])  # few and many are summed by different routes
 def test_values_and_gradients_are_those_of_equation_5(rows, d, outputs, activation):
     torch.manual_seed(0)
-    net = TwoLayerNet(d, 30, 1.0, 2.0, 1.0, activation=activation, out_features=outputs).double()
+    net = TwoLayerNet(d, 32, 1.0, 2.0, 1.0, activation=activation, out_features=outputs).double()
     with torch.no_grad():
         net.a += torch.randn_like(net.a)
     x = ball(rows, d).requires_grad_()
-    plain = getattr(torch, activation)(x @ net.w.T + net.w.norm(dim=1) * net.c) @ net.a / math.sqrt(30)
+    plain = getattr(torch, activation)(x @ net.w.T + net.w.norm(dim=1) * net.c) @ net.a / math.sqrt(32)
     results = [(f, torch.autograd.grad(f.sin().sum(), [x, *net.parameters()])) for f in (net(x), plain)]
     torch.testing.assert_close(*results)
     assert [g.stride() for g in results[0][1][1:]] == [parameter.stride() for parameter in net.parameters()]
@@ -38,11 +38,16 @@ def test_starts_at_zero_with_fixed_magnitudes_and_takes_images():
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
-def test_the_halves_cancel_exactly_at_any_size(activation):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("unit", [1, 16])  # multiples of 16 align in memory, and so may be summed directly
+def test_the_halves_cancel_exactly_at_any_size(unit, dtype, activation):
     torch.manual_seed(0)
-    for d, half, rows, outputs in (torch.rand(30, 4) * torch.tensor([6, 300, 200, 3]) + 1).int().tolist():
-        net = TwoLayerNet(d, 2 * half, activation=activation, out_features=outputs)
-        assert torch.equal(net(torch.randn(rows, d)), torch.zeros(rows, outputs))
+    limits = torch.tensor([14, 300 // unit, 200 // unit, 3])
+    for d, half, rows, outputs in (torch.rand(60, 4) * limits + 1).int().tolist():
+        net = TwoLayerNet(d, 2 * half * unit, activation=activation, out_features=outputs).to(dtype)
+        x = torch.randn(rows * unit, d, dtype=dtype)
+        for training in (True, False):
+            assert torch.equal(net.train(training)(x), x.new_zeros(len(x), outputs))
 
 
 def test_sobol_draws_are_closer_to_the_kernel_than_independent_ones():
