@@ -134,9 +134,9 @@ class TwoLayerNet(SupervisedModule):
         # one product with the (n, width) gates in place of several passes over activations.
         gated = self._law.activation == "relu" and len(inner) * self.out_features <= _MAX_GATED_COLUMNS
         outer = (inner[:, None] * a).flatten(0, 1) if gated else a
+        views = zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True)
         # Copies of the halves align at any size, where views of them may not.
-        halves = ([half.clone() for half in whole.chunk(self._parts, dim=1)] for whole in (inner, outer))
-        parts = list(zip(*halves, strict=True))
+        parts = [(weights.clone(), readout.clone()) for weights, readout in views]
         outputs = []
         for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):
             # With the readout on the left, the backward pass reads the hidden values along their rows, which is many

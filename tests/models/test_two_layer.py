@@ -16,14 +16,14 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 @pytest.mark.parametrize(("d", "outputs"), [(1, 1), (3, 2), (40, 3)])
-@pytest.mark.parametrize("rows", [16, 1200])  # few and many are summed by different routes
-def test_values_and_gradients_are_those_of_equation_5(rows, d, outputs, activation):
+@pytest.mark.parametrize(("rows", "width"), [(16, 32), (9, 30), (1200, 30)])  # only the first is summed directly
+def test_values_and_gradients_are_those_of_equation_5(rows, width, d, outputs, activation):
     torch.manual_seed(0)
-    net = TwoLayerNet(d, 32, 1.0, 2.0, 1.0, activation=activation, out_features=outputs).double()
+    net = TwoLayerNet(d, width, 1.0, 2.0, 1.0, activation=activation, out_features=outputs).double()
     with torch.no_grad():
         net.a += torch.randn_like(net.a)
     x = ball(rows, d).requires_grad_()
-    plain = getattr(torch, activation)(x @ net.w.T + net.w.norm(dim=1) * net.c) @ net.a / math.sqrt(32)
+    plain = getattr(torch, activation)(x @ net.w.T + net.w.norm(dim=1) * net.c) @ net.a / math.sqrt(width)
     results = [(f, torch.autograd.grad(f.sin().sum(), [x, *net.parameters()])) for f in (net(x), plain)]
     torch.testing.assert_close(*results)
     assert [g.stride() for g in results[0][1][1:]] == [parameter.stride() for parameter in net.parameters()]
