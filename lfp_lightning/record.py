@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from lfp_lightning.core.files import replacing
+
 FORMAT_VERSION = 1
 _VERSION_KEY = "lfp_lightning_format"
 
@@ -85,9 +87,8 @@ def _to_columns(history: list[Reading]) -> dict[str, Any]:
 
 def save_records(records: Iterable[Record], path: str | Path) -> None:
     """Write records so that a kill in mid-write leaves the previous file whole."""
-    partial = Path(f"{path}.partial")
-    torch.save({"callbacks": {record.name: record.to_state() for record in records}}, partial)
-    partial.replace(path)
+    with replacing(path) as partial:
+        torch.save({"callbacks": {record.name: record.to_state() for record in records}}, partial)
 
 
 def load_records(path: str | Path) -> list[Record]:

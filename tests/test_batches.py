@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset, SubsetRandomSampler, TensorDataset
 
-from lfp_lightning.batches import count_rows, sample
-from lfp_lightning.unpacking import output_tensor, split_batch
+from lfp_lightning.core.batches import count_rows, sample
+from lfp_lightning.core.unpacking import output_tensor, split_batch
 
 X = torch.arange(20.0)
 DATA = TensorDataset(X, -X)

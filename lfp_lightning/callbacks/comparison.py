@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lfp_lightning.batches import seeded_rows
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.probe import Probe
-from lfp_lightning.measure.readout import Link, Readout, infer_readout
-from lfp_lightning.measure.spectrum import TargetSpectrum, as_rows
+from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.measure.spectra.readout import Link, Readout, infer_readout
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum, as_rows
 from lfp_lightning.report.readings import peak_key
 
 _DISPLAYED_POINTS = 256

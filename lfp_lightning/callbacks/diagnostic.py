@@ -20,9 +20,9 @@ from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.engine.schedule import Schedule
 from lfp_lightning.callbacks.engine.silent_copy import silent_copy, training_loss
 from lfp_lightning.callbacks.probe import Probe, Target
-from lfp_lightning.measure.modes import untouched
+from lfp_lightning.core.unpacking import Unpack
+from lfp_lightning.core.untouched import untouched
 from lfp_lightning.record import Reading, Record
-from lfp_lightning.unpacking import Unpack
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -9,7 +9,6 @@ import torch
 from pytorch_lightning.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lfp_lightning.batches import seeded_rows
 from lfp_lightning.callbacks.comparison import by_frequency, readout_for
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.run_data import RunData
@@ -19,9 +18,10 @@ from lfp_lightning.callbacks.prediction.objective import Loss, Objective
 from lfp_lightning.callbacks.prediction.twin import LinearisedCopy, Twin
 from lfp_lightning.callbacks.prediction.twin_check import check_optimisation, name_of, networks_to_linearise
 from lfp_lightning.callbacks.probe import Probe, like_model
-from lfp_lightning.measure.modes import untouched
-from lfp_lightning.measure.tangent_kernel import tangent_kernel
-from lfp_lightning.randomness import borrowed_randomness
+from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.untouched import untouched
+from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.record import Reading
 
 _DRIFT_POINTS = 16

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.probe import Probe
-from lfp_lightning.measure.chain import Layer, OffersLayers
-from lfp_lightning.measure.layers import FoundLayers
-from lfp_lightning.measure.listed_layers import InnerLayers
-from lfp_lightning.measure.lyapunov import (
+from lfp_lightning.measure.jacobians.chain import Layer, OffersLayers
+from lfp_lightning.measure.jacobians.layers import FoundLayers
+from lfp_lightning.measure.jacobians.listed_layers import InnerLayers
+from lfp_lightning.measure.jacobians.lyapunov import (
     LyapunovSpectrum,
     Method,
     chain_for,

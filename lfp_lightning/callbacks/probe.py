@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from lfp_lightning.batches import sample
-from lfp_lightning.unpacking import Unpack, split_batch
+from lfp_lightning.core.batches import sample
+from lfp_lightning.core.unpacking import Unpack, split_batch
 
 Target = Callable[[Tensor], Tensor]
 

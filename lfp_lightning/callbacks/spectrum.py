@@ -18,11 +18,11 @@ from lfp_lightning.callbacks.comparison import (
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe
-from lfp_lightning.measure.gaussian_filter import GaussianFilter
-from lfp_lightning.measure.learning_times import LearningTime, learning_times
-from lfp_lightning.measure.rings import find_lattice
-from lfp_lightning.measure.spectrum import BasisName, Frequencies, TargetSpectrum, as_rows, check_basis_name
-from lfp_lightning.measure.walsh import cube_corners
+from lfp_lightning.measure.spectra.gaussian_filter import GaussianFilter
+from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times
+from lfp_lightning.measure.spectra.rings import find_lattice
+from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, TargetSpectrum, as_rows, check_basis_name
+from lfp_lightning.measure.spectra.walsh import cube_corners
 from lfp_lightning.record import Reading
 
 _LARGEST_WHOLE_DOMAIN = 512 * 512

@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
 def _comparison(expected: "Forecast", spectrum: "Record") -> str:
     import torch
 
-    from lfp_lightning.measure.learning_times import learning_times
+    from lfp_lightning.measure.spectra.learning_times import learning_times
 
     errors = torch.stack([reading["error"] for reading in spectrum.history])
     measured = learning_times([reading["step"] for reading in spectrum.history], errors, expected.threshold)

@@ -88,12 +88,14 @@ def _save_config(config: dict[str, Any], result: "Forecast", path: Path) -> bool
     """Write the settings with the forecast's own optimizer, if the model is one that takes it as arguments."""
     import yaml
 
+    from lfp_lightning.core.files import write_text
+
     model = config["model"].get("init_args", {})
     descent = {"optimizer": "sgd", "lr": result.lr, "momentum": result.momentum, "nesterov": result.nesterov}
     if not result.converges or not descent.keys() <= model.keys():
         return False
     model.update(descent)
-    path.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
+    write_text(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     return True
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from matplotlib.axes import Axes
 
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.experiments.lfp_training import at_least, at_most, evaluate, fit, log_slope
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.models import TwoLayerNet
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 from lfp_lightning.theory.energy import error_bound, fp_energy
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.experiments.statistics import Verdicts, means, means_at_most, proportions
-from lfp_lightning.measure.lyapunov import lyapunov_exponents
+from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
 from lfp_lightning.report import style
 from lfp_lightning.simplicity import NetworkPrior, Networks
 from lfp_lightning.theory.lyapunov_laws import collapse_probability, gaussian_exponents

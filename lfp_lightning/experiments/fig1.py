@@ -7,13 +7,13 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.experiments.lfp_training import at_most, updates
 from lfp_lightning.experiments.outcome import Check, Outcome
-from lfp_lightning.measure.learning_times import learning_times
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.learning_times import learning_times
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.models import MLP
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 
 _THRESHOLD = 0.1

@@ -4,13 +4,13 @@ import math
 
 import torch
 
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.data import ParityData
 from lfp_lightning.experiments.lfp_training import at_least, at_most, evaluate, fit
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.experiments.spectra_figure import draw_spectra
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.models import MLP
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 
 _BITS, _TRAINING_POINTS = 10, 200

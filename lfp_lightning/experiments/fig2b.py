@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from lfp_lightning.batches import seeded_rows
+from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.data import CIFAR10Data
 from lfp_lightning.experiments.lfp_training import at_least, at_most, evaluate, updates
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.experiments.spectra_figure import draw_spectra
-from lfp_lightning.measure.gaussian_filter import GaussianFilter
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.gaussian_filter import GaussianFilter
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.models import ConvNet
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 
 _PAPER_ACCURACY = 0.68

@@ -7,11 +7,11 @@ import torch
 from matplotlib.figure import SubFigure
 from torch import Tensor
 
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.experiments.lfp_training import at_least, at_most, evaluate, fit, relative_distance
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.models import TwoLayerNet
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 from lfp_lightning.theory.flow import LFPFlow
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.experiments.statistics import Verdicts, estimates, mean_and_error, means, means_at_most
-from lfp_lightning.measure.chain import Dense
-from lfp_lightning.measure.lyapunov import lyapunov_exponents
+from lfp_lightning.measure.jacobians.chain import Dense
+from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
 from lfp_lightning.report import style
 from lfp_lightning.theory.lyapunov_laws import gaussian_exponents, gaussian_standard_errors, stability_threshold
 from lfp_lightning.theory.mean_field import mean_field_exponent

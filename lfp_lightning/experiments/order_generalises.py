@@ -10,11 +10,11 @@ from scipy import stats
 from torch import Tensor
 from tqdm.auto import trange
 
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.experiments.outcome import Outcome
 from lfp_lightning.experiments.statistics import Evidence, Verdicts
-from lfp_lightning.measure.lyapunov import lyapunov_exponents
+from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
 from lfp_lightning.models.deep_narrow import DeepNarrowNet
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 
 INPUTS, WIDTH, BIAS_STD, TRAINING_POINTS = 8, 16, 0.1, 64

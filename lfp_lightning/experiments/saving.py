@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lfp_lightning import __version__
+from lfp_lightning.core.files import replacing, write_json
 from lfp_lightning.experiments.outcome import Outcome
-from lfp_lightning.strict_json import write_json
 
 FORMAT_VERSION = 1
 _DOTS_PER_INCH = 130
@@ -24,7 +24,8 @@ def save_outcome(outcome: Outcome, directory: Path, settings: dict[str, Any]) ->
     }
     save_summary(summary, directory)
     for file in files:
-        outcome.figures[Path(file).stem].savefig(directory / file, dpi=_DOTS_PER_INCH)
+        with replacing(directory / file) as partial:
+            outcome.figures[Path(file).stem].savefig(partial, dpi=_DOTS_PER_INCH, format=Path(file).suffix[1:])
     return summary
 
 

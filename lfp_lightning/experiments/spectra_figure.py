@@ -3,7 +3,7 @@
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.report import style
 
 

@@ -2,12 +2,12 @@
 
 from statistics import geometric_mean
 
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.experiments.fig3 import BIAS_RANGE, REGIMES, six_points
 from lfp_lightning.experiments.lfp_training import at_most, evaluate, fit, log_slope, relative_distance
 from lfp_lightning.experiments.outcome import Check, Outcome
 from lfp_lightning.models import TwoLayerNet
 from lfp_lightning.models.neurons import Sampling
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.report import style
 from lfp_lightning.theory.flow import LFPFlow
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.learning_times import learning_times
+from lfp_lightning.measure.spectra.learning_times import learning_times
 from lfp_lightning.theory.modes import Modes
 
 ErrorOf = Callable[[Tensor], Tensor]

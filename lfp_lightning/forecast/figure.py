@@ -8,7 +8,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lfp_lightning.batches import seeded_rows
+from lfp_lightning.core.batches import seeded_rows
 from lfp_lightning.forecast.inputs import SHOWN_POINTS
 from lfp_lightning.report import style
 

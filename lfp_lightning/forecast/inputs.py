@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lfp_lightning.batches import count_rows, sample, seeded_rows
+from lfp_lightning.core.batches import count_rows, sample, seeded_rows
+from lfp_lightning.core.unpacking import Unpack, split_batch
 from lfp_lightning.data.base import SupervisedData
 from lfp_lightning.models.base import SupervisedModule
-from lfp_lightning.unpacking import Unpack, split_batch
 
 Loss = Literal["half_squared", "mse", "cross_entropy"]
 

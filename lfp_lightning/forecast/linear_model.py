@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.modes import untouched
-from lfp_lightning.measure.tangent_kernel import Forward, tangent_kernel
+from lfp_lightning.core.unpacking import output_tensor
+from lfp_lightning.core.untouched import untouched
+from lfp_lightning.measure.tangent.kernel import Forward, tangent_kernel
 from lfp_lightning.models.two_layer import MIN_WIDTH_FOR_THEORY, TwoLayerNet
 from lfp_lightning.theory.kernel import Kernel
-from lfp_lightning.unpacking import output_tensor
 
 Method = Literal["auto", "lfp", "empirical"]
 

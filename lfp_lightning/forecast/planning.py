@@ -6,7 +6,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.batches import seeded_rows
+from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.unpacking import Unpack
 from lfp_lightning.forecast.course import Course, CrossEntropyCourse, Descent, SquaredCourse
 from lfp_lightning.forecast.inputs import (
     Loss,
@@ -19,14 +21,12 @@ from lfp_lightning.forecast.inputs import (
 from lfp_lightning.forecast.linear_model import LinearModel, Method, closed_form_kernel
 from lfp_lightning.forecast.notes import data_notes, kernel_notes, misfit_notes, weight_change_notes
 from lfp_lightning.forecast.result import Forecast
-from lfp_lightning.measure.spectrum import BasisName, Frequencies, TargetSpectrum
-from lfp_lightning.measure.tangent_kernel import Forward
+from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, TargetSpectrum
+from lfp_lightning.measure.tangent.kernel import Forward
 from lfp_lightning.models.two_layer import TwoLayerNet
-from lfp_lightning.randomness import borrowed_randomness
 from lfp_lightning.theory.flow import require_memory_for
 from lfp_lightning.theory.modes import Modes, largest_stable_lr
 from lfp_lightning.theory.products import StoredProduct, largest_eigenvalue
-from lfp_lightning.unpacking import Unpack
 
 _SQUARED_HORIZON = 10**9
 _CROSS_ENTROPY_HORIZON = 2000

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lfp_lightning.forecast.course import Course
 from lfp_lightning.forecast.linear_model import LinearModel
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,12 +1,12 @@
 """A forecast on disk: summary.json, its figure, and the forecast function as a table."""
 
 import csv
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lfp_lightning.core.files import write_json
 from lfp_lightning.forecast.figure import shown_inputs
 from lfp_lightning.forecast.result import Forecast
 
@@ -15,8 +15,7 @@ _MAX_LISTED_FEATURES = 256  # more are an image's pixels, which nobody reads in 
 
 def save_forecast(forecast: Forecast, directory: Path, *, data: Any = None, steps: int | None = None) -> list[str]:
     """Write the files and return their names. A ``TableData`` lends its column names and units to the table."""
-    text = json.dumps(forecast.to_dict(), indent=2, ensure_ascii=False, allow_nan=False)
-    (directory / "summary.json").write_text(text + "\n", encoding="utf-8")
+    write_json(directory / "summary.json", forecast.to_dict())
     if not forecast.converges:
         return ["summary.json"]
     figure, files = forecast.plot(steps), ["forecast.png", "forecast.pdf"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import LayerChain
+from lfp_lightning.measure.jacobians.chain import LayerChain
 from lfp_lightning.models.base import SupervisedModule
 from lfp_lightning.theory.lyapunov_laws import gaussian_exponents, relu_exponent, stability_threshold
 from lfp_lightning.theory.mean_field import mean_field_exponent

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from lfp_lightning.batches import sample, seeded_rows
-from lfp_lightning.measure.chain import WHOLE_MODEL, LayerChain
-from lfp_lightning.measure.tangent_kernel import tangent_kernel
+from lfp_lightning.core.batches import sample, seeded_rows
+from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, LayerChain
+from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.models.base import SupervisedModule, Task
 from lfp_lightning.models.neurons import Sampling, draw_neurons
 from lfp_lightning.theory.kernel import as_points

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lfp_lightning import __version__
+from lfp_lightning.core.files import write_text
 from lfp_lightning.record import Record
 from lfp_lightning.report import interactive, side_by_side
 from lfp_lightning.report.axis import StepAxis
@@ -80,7 +81,7 @@ def write_report(runs: Run | Iterable[Run], path: str | Path) -> Path:
     )
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    write_text(path, page)
     return path
 
 

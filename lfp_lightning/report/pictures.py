@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lfp_lightning.core.files import replacing
 from lfp_lightning.record import Record
 from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.charts import charts
@@ -49,7 +50,9 @@ def save_figures(runs: Run | Iterable[Run], directory: str | Path, *, format: st
     # Journals refuse matplotlib's default Type 3 fonts.
     with rc_context({"pdf.fonttype": 42}):
         for path, (_, picture) in zip(paths, named, strict=True):
-            (draw(picture) if isinstance(picture, Chart) else draw_png(picture)).savefig(path, dpi=300)
+            figure = draw(picture) if isinstance(picture, Chart) else draw_png(picture)
+            with replacing(path) as partial:
+                figure.savefig(partial, dpi=300, format=format)
     return paths
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from lfp_lightning import __version__
+from lfp_lightning.core.files import write_json
 from lfp_lightning.record import Record, load_records
 from lfp_lightning.runs.directory import READINGS, REPORT, SUMMARY
-from lfp_lightning.strict_json import write_json
 
 SUMMARY_FORMAT = 1
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from lfp_lightning.core.files import write_text
 from lfp_lightning.runs.directory import CONFIG
 
 CONFIG_FORMAT = 1
@@ -15,7 +16,7 @@ CONFIG_FORMAT = 1
 def write_config(directory: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """Store the settings as plain data, with any other object as its text, and return them in that form."""
     plain = json.loads(json.dumps({"format_version": CONFIG_FORMAT, **config}, default=str))
-    (directory / CONFIG).write_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    write_text(directory / CONFIG, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
     return plain
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lfp_lightning.core.files import replacing
 from lfp_lightning.runs.directory import METRICS
 
 
@@ -65,12 +66,10 @@ class MetricsFile(Logger):
             return next(csv.reader(file))
 
     def _write(self, rows: list[dict[str, Any]]) -> None:
-        partial = self._path.with_suffix(".partial")
-        with partial.open("w", newline="", encoding="utf-8") as file:
+        with replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, ["step", *sorted({key for row in rows for key in row} - {"step"})])
             writer.writeheader()
             writer.writerows(rows)
-        partial.replace(self._path)
 
 
 def _precedes(row: Mapping[str, str], step: int) -> bool:

@@ -14,6 +14,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.core.files import replacing
 from lfp_lightning.record import save_records
 from lfp_lightning.runs.directory import LAST_CHECKPOINT, READINGS
 
@@ -95,4 +96,9 @@ class SaveLastCheckpoint(Checkpoint):
         self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        trainer.save_checkpoint(self._path, weights_only=False)
+        # Lightning writes in the temporary folder and then moves, which across file systems is a copy over the target.
+        if not trainer.is_global_zero:
+            trainer.save_checkpoint(self._path, weights_only=False)  # joins the collectives, and writes nothing
+            return
+        with replacing(self._path) as partial:
+            trainer.save_checkpoint(partial, weights_only=False)

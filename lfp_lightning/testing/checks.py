@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lfp_lightning.callbacks import Diagnostic
-from lfp_lightning.randomness import borrowed_randomness
+from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.record import Reading
 from lfp_lightning.testing.subject import SeedEachStep, Subject, subject_data
 

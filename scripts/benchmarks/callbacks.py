@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction
-from lfp_lightning.measure.fourier import EvenFourierSum
+from lfp_lightning.measure.spectra.fourier import EvenFourierSum
 from lfp_lightning.models import ConvNet
 from scripts.benchmarks.harness import Comparison, alternate, benchmark, seconds
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.tangent_kernel import tangent_kernel
+from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.theory.descent import KernelDescent
 from lfp_lightning.theory.two_layer_kernel import TwoLayerKernel
 from scripts.benchmarks.harness import Comparison, alternate, benchmark, seconds

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.lyapunov import Method, lyapunov_exponents, random_block
+from lfp_lightning.measure.jacobians.lyapunov import Method, lyapunov_exponents, random_block
 from lfp_lightning.models import DeepNarrowNet
 from scripts.benchmarks.harness import Comparison, alternate, benchmark
 

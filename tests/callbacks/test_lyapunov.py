@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.callbacks.lyapunov import LyapunovExponents
-from lfp_lightning.measure.recurrent import Unrolled
+from lfp_lightning.measure.jacobians.recurrent import Unrolled
 from lfp_lightning.models import ConvNet, DeepNarrowNet, TwoLayerNet
 from tests.measure.lyapunov_references import dense_log_singular_values, inputs
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.data import ParityData, SyntheticData
 from lfp_lightning.forecast import forecast
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.models import MLP, TwoLayerNet
 from tests.theory.points import relative_error
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lfp_lightning.measure.lyapunov import lyapunov_exponents
-from lfp_lightning.measure.recurrent import Unrolled
+from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
+from lfp_lightning.measure.jacobians.recurrent import Unrolled
 from tests.measure.lyapunov_references import dense_jacobian, dense_log_singular_values, inputs
 
 

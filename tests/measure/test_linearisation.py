@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.func import functional_call, jvp
 
-from lfp_lightning.measure.linearisation import Linearisation
+from lfp_lightning.measure.tangent.linearisation import Linearisation
 
 
 def convolutional():

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from lfp_lightning.measure.chain import Dense
-from lfp_lightning.measure.lyapunov import lyapunov_exponents, random_block
+from lfp_lightning.measure.jacobians.chain import Dense
+from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents, random_block
 from lfp_lightning.theory.lyapunov_laws import gaussian_exponents, gaussian_standard_errors, relu_exponent
 from tests.measure.lyapunov_references import dense_jacobian, dense_log_singular_values, gaussian_layers, inputs
 

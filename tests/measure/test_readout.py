@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lfp_lightning.measure.readout import infer_readout
+from lfp_lightning.measure.spectra.readout import infer_readout
 
 LOGITS = torch.randn(4, 3, 5, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from lfp_lightning.measure.rescale import rescale_to_exponent
+from lfp_lightning.measure.jacobians.rescale import rescale_to_exponent
 from tests.measure.lyapunov_references import dense_log_singular_values, gaussian_layers, inputs
 
 

@@ -7,7 +7,7 @@ import torch
 from scipy.linalg import hadamard
 
 from lfp_lightning.measure import TargetSpectrum
-from lfp_lightning.measure.fourier import EvenFourierSum, FourierSum
+from lfp_lightning.measure.spectra.fourier import EvenFourierSum, FourierSum
 
 LINE = (torch.arange(48, dtype=torch.float64) + 0.5) * math.pi / 24 - math.pi
 
@@ -27,7 +27,7 @@ def cube(dimension):
 @pytest.mark.parametrize("limit", [1 << 22, 100], ids=["held", "in blocks, or by NUFFT"])
 @pytest.mark.parametrize("outputs", [1, 2, 3])
 def test_fourier_sums_match_the_definition(limit, outputs, monkeypatch):
-    monkeypatch.setattr("lfp_lightning.measure.fourier._DENSE_LIMIT", limit)
+    monkeypatch.setattr("lfp_lightning.measure.spectra.fourier._DENSE_LIMIT", limit)
     x, values, frequencies = 5 * normal(200, 2), normal(200, outputs, seed=1), normal(7, 2, seed=2)
     torch.testing.assert_close(FourierSum(x, frequencies)(values), dense_sum(frequencies @ x.T, values))
     expected = dense_sum(torch.outer(0.7 * torch.arange(1, 31).double(), x[:, 0]), values)

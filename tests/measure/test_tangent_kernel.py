@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lfp_lightning.measure.tangent_kernel import tangent_kernel
+from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.models import TwoLayerNet
 
 

@@ -2,7 +2,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from lfp_lightning.measure.lyapunov import lyapunov_exponents
+from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
 from lfp_lightning.models import DeepNarrowNet
 from lfp_lightning.theory.lyapunov_laws import gaussian_standard_errors
 

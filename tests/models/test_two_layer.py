@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.callbacks import LyapunovExponents
 from lfp_lightning.data import SyntheticData
-from lfp_lightning.measure.tangent_kernel import tangent_kernel
+from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.models import TwoLayerNet
 from tests.theory.points import ball, relative_error
 

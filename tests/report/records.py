@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lfp_lightning.measure.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.record import Record
 
 X = (torch.arange(48, dtype=torch.float64) + 0.5) * math.pi / 24 - math.pi

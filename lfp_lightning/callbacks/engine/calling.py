@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.engine.compatibility import overrides
 from lfp_lightning.callbacks.probe import like_model
-from lfp_lightning.unpacking import output_tensor
+from lfp_lightning.core.unpacking import output_tensor
 
 Forward = Callable[[Any, Tensor], Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 from lfp_lightning.callbacks.engine.calling import Forward
 from lfp_lightning.callbacks.engine.schedule import Schedule, require_count
 from lfp_lightning.callbacks.probe import Target
-from lfp_lightning.unpacking import Unpack
+from lfp_lightning.core.unpacking import Unpack
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from lfp_lightning.callbacks.engine.plain import to_plain
 from lfp_lightning.callbacks.engine.ranks import Ranks
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe, as_probe, like_model
-from lfp_lightning.measure.modes import untouched
-from lfp_lightning.randomness import borrowed_randomness, generators_in
+from lfp_lightning.core.randomness import borrowed_randomness, generators_in
+from lfp_lightning.core.untouched import untouched
 from lfp_lightning.record import Reading
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lfp_lightning.batches import count_rows, is_stream, sample, sample_batch
 from lfp_lightning.callbacks.engine.compatibility import overrides
 from lfp_lightning.callbacks.probe import Probe
-from lfp_lightning.unpacking import Unpack
+from lfp_lightning.core.batches import count_rows, is_stream, sample, sample_batch
+from lfp_lightning.core.unpacking import Unpack
 
 # Keeps a default probe of large images to 256 MB in float32.
 _MOST_DEFAULT_VALUES = 1 << 26

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lfp_lightning.callbacks.engine.ranks import Ranks
 from lfp_lightning.callbacks.engine.reader import device_of
-from lfp_lightning.randomness import borrowed_randomness, generators_in
+from lfp_lightning.core.randomness import borrowed_randomness, generators_in
 
 if TYPE_CHECKING:
     from lfp_lightning.callbacks.diagnostic import Diagnostic

@@ -14,7 +14,7 @@ from lfp_lightning.callbacks.engine.publisher import Publisher
 from lfp_lightning.callbacks.engine.ranks import RankError, describe
 from lfp_lightning.callbacks.engine.reader import Reader
 from lfp_lightning.callbacks.engine.stepper import Stepper
-from lfp_lightning.randomness import borrowed_randomness
+from lfp_lightning.core.randomness import borrowed_randomness
 
 if TYPE_CHECKING:
     from lfp_lightning.callbacks.diagnostic import Diagnostic

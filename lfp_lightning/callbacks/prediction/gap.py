@@ -8,9 +8,9 @@ from torch import Tensor
 from lfp_lightning.callbacks.comparison import Display, coordinates, declared_frequencies, spectrum_context
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.probe import Probe
-from lfp_lightning.measure.projection import principal_direction
-from lfp_lightning.measure.readout import Readout
-from lfp_lightning.measure.spectrum import TargetSpectrum, as_rows
+from lfp_lightning.measure.spectra.projection import principal_direction
+from lfp_lightning.measure.spectra.readout import Readout
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum, as_rows
 
 
 class Gap:

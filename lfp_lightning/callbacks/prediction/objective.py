@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.silent_copy import training_loss
-from lfp_lightning.unpacking import split_batch
+from lfp_lightning.core.unpacking import split_batch
 
 Loss = Callable[[Tensor, Any], Tensor]
 

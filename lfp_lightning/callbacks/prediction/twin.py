@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lfp_lightning.callbacks.diagnostic import ROWS_PER_CALL
 from lfp_lightning.callbacks.engine.silent_copy import silent_copy
 from lfp_lightning.callbacks.prediction.objective import Objective, agree
-from lfp_lightning.measure.linearisation import Linearisation
+from lfp_lightning.measure.tangent.linearisation import Linearisation
 
 _SETTINGS = (bool, int, float, str)
 

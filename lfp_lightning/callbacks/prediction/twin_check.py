@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from lfp_lightning.callbacks.engine.silent_copy import silent_copy
 from lfp_lightning.callbacks.prediction.objective import Objective, agree, gradients
 from lfp_lightning.callbacks.prediction.twin import is_low_precision, training_context
-from lfp_lightning.measure.linearisation import Linearisation, outermost_calls
-from lfp_lightning.measure.modes import differentiable
-from lfp_lightning.randomness import borrowed_randomness
+from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.measure.tangent.linearisation import Linearisation, outermost_calls
 
 _REMEDY = "Put the whole network in one submodule, and name it with network=; or pass loss=lambda output, y: ..."
 

@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 import torch
 
-from lfp_lightning.measure.learning_times import learning_times
+from lfp_lightning.measure.spectra.learning_times import learning_times
 from lfp_lightning.record import Record
 from lfp_lightning.report.interpret.finding import Finding
 from lfp_lightning.report.readings import (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.basis import Basis
+from lfp_lightning.measure.spectra.basis import Basis
 
 _FEWEST_POINTS_ON_AN_AXIS = 4
 _MOST_AXES = 4

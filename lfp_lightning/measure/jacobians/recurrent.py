@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import LayerChain, weights_of
+from lfp_lightning.measure.jacobians.chain import LayerChain, weights_of
 
 
 class Unrolled:

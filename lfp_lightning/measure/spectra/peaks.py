@@ -4,7 +4,7 @@ import torch
 from scipy.special import gammainccinv
 from torch import Tensor
 
-from lfp_lightning.measure.basis import Basis
+from lfp_lightning.measure.spectra.basis import Basis
 
 FALSE_ALARM_RATE = 0.01
 MOST_PEAKS = 8

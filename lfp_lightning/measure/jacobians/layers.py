@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import WHOLE_MODEL, Dense, Layer, LayerChain, OffersLayers, weights_of
-from lfp_lightning.measure.listed_layers import listed_chain
-from lfp_lightning.measure.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
-from lfp_lightning.measure.tape import Operation, Segment, Slot, Source, Tape
+from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, Dense, Layer, LayerChain, OffersLayers, weights_of
+from lfp_lightning.measure.jacobians.listed_layers import listed_chain
+from lfp_lightning.measure.jacobians.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
+from lfp_lightning.measure.jacobians.tape import Operation, Segment, Slot, Source, Tape
 
 Network = nn.Module | Iterable[Layer] | OffersLayers | Callable[[Tensor], Tensor]
 

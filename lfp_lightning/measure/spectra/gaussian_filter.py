@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lfp_lightning.batches import seeded_rows
-from lfp_lightning.measure.spectrum import as_rows
+from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.measure.spectra.spectrum import as_rows
 
 # G is dense, 134 MB at this size. A larger set of points is represented by a fixed sample of them.
 MOST_POINTS = 4096

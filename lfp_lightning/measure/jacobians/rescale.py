@@ -8,8 +8,8 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from lfp_lightning.measure.layers import Network
-from lfp_lightning.measure.lyapunov import Method, chain_for, lyapunov_exponents, measuring
+from lfp_lightning.measure.jacobians.layers import Network
+from lfp_lightning.measure.jacobians.lyapunov import Method, chain_for, lyapunov_exponents, measuring
 
 _LOG_FACTOR_LIMIT = math.log(1e4)
 

@@ -7,7 +7,7 @@ root of the summed squares over all sets of size k.
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.basis import Basis
+from lfp_lightning.measure.spectra.basis import Basis
 
 MOST_INPUTS = 20
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lfp_lightning.measure.precision import map_leaves
+from lfp_lightning.measure.jacobians.precision import map_leaves
 
 # Where the tape begins: at the input, or, for integer inputs, at their embedding or first floating-point form.
 Source = Literal["input", "embedding", "floating"]

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import Dense, LayerChain, as_dense
-from lfp_lightning.measure.dense_growth import dense_top_growth
-from lfp_lightning.measure.growth import qr_growth, singular_growth
-from lfp_lightning.measure.jacobian import jacobians
-from lfp_lightning.measure.layers import Network, layer_chain
-from lfp_lightning.measure.modes import differentiable, untouched
-from lfp_lightning.measure.nudging import same_noise
+from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.core.untouched import untouched
+from lfp_lightning.measure.jacobians.chain import Dense, LayerChain, as_dense
+from lfp_lightning.measure.jacobians.dense_growth import dense_top_growth
+from lfp_lightning.measure.jacobians.growth import qr_growth, singular_growth
+from lfp_lightning.measure.jacobians.jacobian import jacobians
+from lfp_lightning.measure.jacobians.layers import Network, layer_chain
+from lfp_lightning.measure.jacobians.nudging import same_noise
 
 Method = Literal["auto", "qr", "finite_depth"]
 Regime = Literal["ordered", "critical", "chaotic", "dead"]

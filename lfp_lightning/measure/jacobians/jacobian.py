@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lfp_lightning.measure.chain import Dense, Layer, LayerChain, apply_layer, as_dense
-from lfp_lightning.measure.precision import Precision
+from lfp_lightning.measure.jacobians.chain import Dense, Layer, LayerChain, apply_layer, as_dense
+from lfp_lightning.measure.jacobians.precision import Precision
 
 # Below this many numbers in a state, a loop over the vectors would spend its time in Python.
 _VECTORISE_BELOW = 2**15

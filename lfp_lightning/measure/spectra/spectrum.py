@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.basis import Basis
-from lfp_lightning.measure.fourier import FourierSum
-from lfp_lightning.measure.peaks import peak_bands, significant_bands
-from lfp_lightning.measure.projection import ProjectionBasis, principal_direction
-from lfp_lightning.measure.rings import GridBasis, ImageBasis, find_lattice
-from lfp_lightning.measure.walsh import MOST_INPUTS, WalshBasis, cube_corners
+from lfp_lightning.measure.spectra.basis import Basis
+from lfp_lightning.measure.spectra.fourier import FourierSum
+from lfp_lightning.measure.spectra.peaks import peak_bands, significant_bands
+from lfp_lightning.measure.spectra.projection import ProjectionBasis, principal_direction
+from lfp_lightning.measure.spectra.rings import GridBasis, ImageBasis, find_lattice
+from lfp_lightning.measure.spectra.walsh import MOST_INPUTS, WalshBasis, cube_corners
 
 BasisName = Literal["auto", "projection", "fft", "walsh"]
 Frequencies = Sequence[float] | Sequence[Sequence[float]] | Tensor

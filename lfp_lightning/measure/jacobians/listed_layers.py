@@ -8,9 +8,9 @@ from functools import partial, reduce
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.chain import Layer, LayerChain, apply_layer, as_dense
-from lfp_lightning.measure.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
-from lfp_lightning.measure.precision import Precision
+from lfp_lightning.measure.jacobians.chain import Layer, LayerChain, apply_layer, as_dense
+from lfp_lightning.measure.jacobians.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
+from lfp_lightning.measure.jacobians.precision import Precision
 
 
 def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.measure.modes import differentiable, untouched
+from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.core.untouched import untouched
 
 _MAX_JACOBIAN_ENTRIES = 2**25
 _MAX_VMAP_ENTRIES = 2**22

@@ -15,8 +15,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lfp_lightning.measure.modes import differentiable
-from lfp_lightning.measure.tangent_rules import TangentRules
+from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.measure.tangent.rules import TangentRules
 
 
 class Linearisation:

@@ -8,9 +8,9 @@ import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
-from lfp_lightning.measure.basis import Basis
-from lfp_lightning.measure.fourier import EvenFourierSum
-from lfp_lightning.measure.rings import find_lattice
+from lfp_lightning.measure.spectra.basis import Basis
+from lfp_lightning.measure.spectra.fourier import EvenFourierSum
+from lfp_lightning.measure.spectra.rings import find_lattice
 
 _MOST_BANDS_ON_A_LINE = 256
 _BANDS_OF_A_PROJECTION = 64

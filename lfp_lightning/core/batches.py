@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from lfp_lightning.randomness import borrowed_randomness, generators_in
-from lfp_lightning.unpacking import Unpack, split_batch
+from lfp_lightning.core.randomness import borrowed_randomness, generators_in
+from lfp_lightning.core.unpacking import Unpack, split_batch
 
 
 def seeded_rows(total: int, size: int | None) -> Tensor:

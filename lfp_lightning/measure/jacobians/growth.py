@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.graded import GradedMatrix, orthonormalise
-from lfp_lightning.measure.jacobian import Jacobian
+from lfp_lightning.measure.jacobians.graded import GradedMatrix, orthonormalise
+from lfp_lightning.measure.jacobians.jacobian import Jacobian
 
 # (p, size) -> a random block of shape (n, p, size)
 RandomBlock = Callable[[int, int], Tensor]

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lfp_lightning.measure.chain import LayerChain, as_dense
-from lfp_lightning.measure.growth import Growth
-from lfp_lightning.measure.jacobian import output_and_slope
+from lfp_lightning.measure.jacobians.chain import LayerChain, as_dense
+from lfp_lightning.measure.jacobians.growth import Growth
+from lfp_lightning.measure.jacobians.jacobian import output_and_slope
 
 _RENORMALISE_EVERY = 25
 _SHORTEST, _LONGEST = 1e-15, 1e15

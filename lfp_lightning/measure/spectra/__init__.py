@@ -1,0 +1,1 @@
+"""Spectra: how well an output matches a target, frequency by frequency."""

@@ -1,0 +1,1 @@
+"""Jacobians by the weights: the neural tangent kernel (NTK), and the linearised network."""
