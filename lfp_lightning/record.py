@@ -7,9 +7,10 @@ without this package.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
+from torch import Tensor
 
 from lfp_lightning.core.files import replacing
 
@@ -17,15 +18,69 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "lfp_lightning_format"
 
 Reading = dict[str, Any]
+R = TypeVar("R", bound=Mapping[str, Any])
+
+
+class Position(TypedDict, total=False):
+    """The optimizer steps and epochs completed at a reading. Any other key may be missing from a stored one."""
+
+    step: int
+    epoch: int
+
+
+class FitReading(Position, total=False):
+    """The network as a function and as a spectrum, for a target with K peaks and a grid of G frequencies."""
+
+    fit: Tensor  # the output at the points of context["fit_x"]
+    frequencies: Tensor  # (K,) or (K, inputs)
+    grid_output: Tensor  # (G,), amplitudes
+
+
+class SpectrumReading(FitReading, total=False):
+    """A reading of FrequencySpectrum. Errors are relative."""
+
+    basis: str
+    target: Tensor  # (K, outputs), complex
+    output: Tensor  # (K, outputs), complex
+    error: Tensor  # (K,)
+    mean_error: float
+    low_error: float
+    high_error: float
+    grid_error: Tensor  # (G,)
+
+
+class LFPReading(FitReading, total=False):
+    """A reading of LFPPrediction."""
+
+    method: str
+    gap: float
+    rounding_floor: float  # the gap that rounding alone produces at the run's precision
+    kernel_drift: float
+    frequency_gap: Tensor  # (K,)
+    grid_prediction: Tensor  # (G,)
+    fit_prediction: Tensor  # shaped like `fit`
+
+
+class LyapunovReading(Position, total=False):
+    """A reading of LyapunovExponents."""
+
+    method: str
+    depth: int
+    exponents: Tensor  # (k,)
+    standard_error: Tensor  # (k,)
+    layer_growth: Tensor  # (depth,)
+    regime: str
+    dead_fraction: float
+    death_layer: int
 
 
 @dataclass
-class Record:
+class Record(Generic[R]):
     """Everything one diagnostic measured in one run.
 
     Attributes:
         name: The prefix of its logged keys.
-        kind: ``"spectrum"``, ``"lfp"``, ``"lyapunov"`` or ``"plugin"``; the report chooses its figures by this.
+        kind: The name of the report's view that shows it, such as ``"spectrum"`` or ``"plugin"``.
         history: One dict per reading, each with ``step`` and ``epoch``.
         context: What holds for the whole run, such as the target's spectrum. ``notes`` lists failed assumptions.
         failures: Readings that raised, each with ``step``, ``epoch`` and ``error``.
@@ -34,7 +89,7 @@ class Record:
 
     name: str
     kind: str = "plugin"
-    history: list[Reading] = field(default_factory=list)
+    history: list[R] = field(default_factory=list)
     context: dict[str, Any] = field(default_factory=dict)
     failures: list[dict[str, Any]] = field(default_factory=list)
     figure_png: bytes | None = None
@@ -67,10 +122,10 @@ class Record:
             for row, value in zip(column["rows"], values.cpu() if torch.is_tensor(values) else values, strict=True):
                 history[row][key] = value
         figure = None if state["figure_png"] is None else state["figure_png"].cpu().numpy().tobytes()
-        return cls(state["name"], state["kind"], history, dict(state["context"]), list(state["failures"]), figure)
+        return Record(state["name"], state["kind"], history, dict(state["context"]), list(state["failures"]), figure)
 
 
-def _to_columns(history: list[Reading]) -> dict[str, Any]:
+def _to_columns(history: list[R]) -> dict[str, Any]:
     """Stack each key's tensors: ``torch.save`` pays per tensor, and a long run has tens of thousands."""
     columns: dict[str, Any] = {}
     for row, reading in enumerate(history):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from lfp_lightning.record import Record
 from lfp_lightning.report import load_run, style, summary
 from lfp_lightning.report.chart import Chart
-from lfp_lightning.report.charts import charts
 from lfp_lightning.report.draw import draw_on
+from lfp_lightning.report.views import charts
 
 
 def chart_at(record: Record, key: str, step: float, title: str) -> Chart:

@@ -1,10 +1,9 @@
 """Findings, figures, tables and the HTML report, all made from plain readings."""
 
-from lfp_lightning.report.interpret import findings, summary
-from lfp_lightning.report.interpret.finding import Finding
+from lfp_lightning.report.finding import Finding
 from lfp_lightning.report.page import write_report
 from lfp_lightning.report.pictures import figures, save_figures
 from lfp_lightning.report.run import Run, load_run
-from lfp_lightning.report.tables import table
+from lfp_lightning.report.views import findings, summary, table
 
 __all__ = ["Finding", "Run", "figures", "findings", "load_run", "save_figures", "summary", "table", "write_report"]

@@ -1,15 +1,17 @@
 """The description of a chart, which matplotlib and Plotly both draw."""
 
+import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import Any, Literal
 
 import numpy as np
 
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
-from lfp_lightning.report.readings import as_array
+from lfp_lightning.report.readings import Column, as_array
 
 Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots"]
 _LARGEST = 1e36  # a diverging run passes this, and the page holds 32-bit floats
@@ -17,13 +19,9 @@ _LABEL_CHARACTERS = 36
 _MARKED_UP_TO = 32  # points on a line that are few enough to show one by one
 
 
-class Frames(list[Any]):
-    """One array per reading. Only those that get drawn are converted, so a long history costs nothing."""
-
-
 @dataclass(frozen=True)
 class Series:
-    """One curve. Where ``x`` or ``y`` is :class:`Frames`, it moves with the report's slider.
+    """One curve. Where ``y``, and perhaps ``x``, is a :class:`Column`, it moves with the report's slider.
 
     Attributes:
         error: The half-width of a band around ``y``.
@@ -39,22 +37,18 @@ class Series:
     compared: str | None = None
 
     @property
-    def moves_sideways(self) -> bool:
-        return isinstance(self.x, Frames)
-
-    @property
     def moves(self) -> bool:
-        return self.moves_sideways or isinstance(self.y, Frames)
+        return isinstance(self.y, Column)
 
-    def at(self, frame: int) -> tuple[np.ndarray, np.ndarray]:
+    def at(self, step: float = math.inf) -> tuple[np.ndarray, np.ndarray]:
         """The points at one reading."""
-        x, y = (as_array(values[frame] if isinstance(values, Frames) else values) for values in (self.x, self.y))
+        x, y = (values.at(step) if isinstance(values, Column) else as_array(values) for values in (self.x, self.y))
         return x.ravel(), y.ravel()
 
     @property
     def marked(self) -> bool:
         """Whether each point gets a marker."""
-        return self.stroke == "dots" or len(self.at(-1)[0]) <= _MARKED_UP_TO
+        return self.stroke == "dots" or len(self.at()[0]) <= _MARKED_UP_TO
 
 
 @dataclass(frozen=True)
@@ -84,7 +78,6 @@ class Chart:
     Attributes:
         key: Its name in wandb and on disk. It must differ from the names of the scalars, which share wandb's keys.
         caption: How to read it, for someone who has not seen it before.
-        frame_steps: The step of each frame, where a series moves.
     """
 
     key: str
@@ -95,7 +88,12 @@ class Chart:
     series: Sequence[Series] = ()
     levels: Sequence[Level] = ()
     heatmap: Heatmap | None = None
-    frame_steps: Sequence[int] = ()
+
+    @cached_property
+    def frame_steps(self) -> list[int]:
+        """The steps at which all that moves was read."""
+        steps = [values.steps for s in self.series for values in (s.x, s.y) if isinstance(values, Column)]
+        return reduce(np.intersect1d, steps).tolist() if steps else []
 
     @property
     def y_label(self) -> str:
@@ -104,17 +102,17 @@ class Chart:
             return self.y.label
         return "\n".join(textwrap.fill(part, _LABEL_CHARACTERS) for part in re.split(r" (?=\()", self.y.label))
 
-    def points(self, series: Series, frame: int = -1) -> tuple[np.ndarray, np.ndarray]:
+    def points(self, series: Series, step: float = math.inf) -> tuple[np.ndarray, np.ndarray]:
         """The points of a series, with NaN for those that the vertical axis cannot show."""
-        x, y = series.at(frame)
+        x, y = series.at(step)
         visible = (y < _LARGEST) & (y > (1 / _LARGEST if self.y.log else -_LARGEST))
         return x, np.where(visible, y, np.nan)
 
-    def shows(self, series: Series, frame: int = -1) -> bool:
-        return not np.isnan(self.points(series, frame)[1]).all()
+    def shows(self, series: Series, step: float = math.inf) -> bool:
+        return not np.isnan(self.points(series, step)[1]).all()
 
-    def limits(self, side: Literal["x", "y"], frames: Sequence[int] = (-1,)) -> tuple[float, float] | None:
-        """A range that holds the given frames, or None to leave it to the charting library."""
+    def limits(self, side: Literal["x", "y"], frames: Sequence[float] = (math.inf,)) -> tuple[float, float] | None:
+        """A range that holds the frames at the given steps, or None to leave it to the charting library."""
         axis, index = (self.x, 0) if side == "x" else (self.y, 1)
         if isinstance(axis, StepAxis):
             return None if self.heatmap else axis.limits
@@ -145,7 +143,9 @@ class Chart:
     def blank(self) -> bool:
         if self.heatmap is not None:
             return not np.isfinite(self.heatmap.values).any()
-        return not any(self.shows(series, frame) for series in self.series for frame in (0, -1))
+        moving = [series for series in self.series if series.moves]
+        ends = self.frame_steps[:1] + self.frame_steps[-1:] if moving else [0]
+        return not any(self.shows(series, step) for series in moving or self.series for step in ends)
 
 
 def _finite(arrays: Iterable[np.ndarray]) -> np.ndarray:

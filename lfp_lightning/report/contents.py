@@ -1,52 +1,49 @@
 """What a report holds, whether it becomes a page or a folder of figures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from lfp_lightning.core.errors import UsageError
+from lfp_lightning.report import training, views
 from lfp_lightning.report.chart import Chart
-from lfp_lightning.report.charts import charts, comparison, training
+from lfp_lightning.report.finding import Finding
 from lfp_lightning.report.run import Run
-
-OWN_METRICS = "the model's log"  # the section beside those of the diagnostics
 
 
 @dataclass(frozen=True)
-class Contents:
-    """
-    Attributes:
-        runs: The runs, under distinct names.
-        sections: The charts of each run, by the run's name and then by diagnostic.
-        overlays: The charts that compare the runs.
-    """
+class Section:
+    """One diagnostic's part of a report, or with no ``name`` that of the model's own log."""
 
-    runs: list[Run]
-    sections: dict[str, dict[str, list[Chart]]]
-    overlays: list[Chart]
-
-    @classmethod
-    def of(cls, runs: Run | Iterable[Run]) -> "Contents":
-        named = _distinct([runs] if isinstance(runs, Run) else list(runs))
-        sections = {
-            run.name: {record.name: charts(record) for record in run.records}
-            | {OWN_METRICS: list(training.charts(run))}
-            for run in named
-        }
-        return cls(named, sections, list(comparison.charts(sections)))
-
-    def charts(self) -> list[Chart]:
-        return self.overlays + [
-            chart for run in self.sections.values() for section in run.values() for chart in section
-        ]
+    name: str
+    heading: str
+    findings: list[Finding]
+    charts: list[Chart]
+    gloss: str = ""
+    introduction: str = ""
+    notes: Sequence[str] = ()
+    picture: bytes | None = None
 
 
-def _distinct(runs: list[Run]) -> list[Run]:
+def contents(runs: Run | Iterable[Run]) -> list[tuple[Run, list[Section]]]:
+    """Each run, under a distinct name, with its sections."""
+    runs = [runs] if isinstance(runs, Run) else list(runs)
     if not runs or not all(isinstance(run, Run) for run in runs):
-        raise ValueError("A report needs one or more runs: load_run(path), or Run(name, [callback.record, ...]).")
-    for run in runs:
-        if len({record.name for record in run.records}) < len(run.records):
-            raise ValueError(f"Two diagnostics of {run.name} share a name. Give each its own with `name=`.")
+        raise UsageError("A report needs one or more runs: load_run(path), or Run(name, [callback.record, ...]).")
     names = distinct(run.name for run in runs)
-    return [replace(run, name=name) for run, name in zip(runs, names, strict=True)]
+    return [(replace(run, name=name), list(_sections(run))) for run, name in zip(runs, names, strict=True)]
+
+
+def _sections(run: Run) -> Iterator[Section]:
+    if len({record.name for record in run.records}) < len(run.records):
+        raise UsageError(f"Two diagnostics of {run.name} share a name. Give each its own with `name=`.")
+    for record in sorted(run.records, key=lambda record: [*views.VIEWS, record.kind].index(record.kind)):
+        view, notes = views.view_of(record), record.context.get("notes") or ()
+        several = sum(views.view_of(other) is view for other in run.records) > 1
+        heading = f"{view.question} ({record.name})" if view.question and several else view.question or record.name
+        found, charts, introduction = views.findings([record]), views.charts(record), view.introduction(record)
+        yield Section(record.name, heading, found, charts, view.gloss, introduction, notes, record.figure_png)
+    if run.metrics or run.curves:
+        yield Section("", "How well does it fit?", list(training.findings(run)), list(training.charts(run)))
 
 
 def distinct(names: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks
 from lfp_lightning.report.chart import Chart, Heatmap, Level, Series
+from lfp_lightning.report.readings import Column
 
 Json = dict[str, Any]
 
@@ -23,7 +25,7 @@ _STROKES: dict[str, Json] = {
     "dots": {"mode": "markers", "marker": {"size": 5, "opacity": 0.7}},
 }
 _FEW = 10  # on a shorter range Plotly would put ticks between whole numbers
-_POINTS_PER_FRAME = 1200
+_FRAME_POINTS = 1200
 _POINTS_OVER_TRAINING = 450
 
 
@@ -37,7 +39,7 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
         Also ``frames``, the moving traces at the latest reading up to each stop, each with its ``step``; and for an
         axis of steps ``cursor``, the position of each stop on it.
     """
-    shown = _frame_indices(chart, stops)
+    shown = _shown_steps(chart, stops)
     data = [_heatmap(chart, chart.heatmap)] if chart.heatmap else []
     data += [_band(chart, series) for series in chart.series if series.error is not None]
     curves = [series for series in chart.series if series.moves or chart.shows(series)]
@@ -47,11 +49,8 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
         "data": data,
         "layout": _layout(chart, shown),
         "frames": [
-            {
-                "step": chart.frame_steps[frame],
-                "traces": {index: _moving_part(chart, series, frame) for index, series in moving.items()},
-            }
-            for frame in shown
+            {"step": step, "traces": {index: _moving_part(chart, series, step) for index, series in moving.items()}}
+            for step in shown
         ],
         "cursor": chart.x.position(stops).tolist() if isinstance(chart.x, StepAxis) else None,
     }
@@ -59,14 +58,14 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
 
 def frame_bytes(chart: Chart) -> int:
     """What one more stop of the slider adds to the page."""
-    return sum(len(json.dumps(_moving_part(chart, series, -1))) for series in chart.series if series.moves)
+    return sum(len(json.dumps(_moving_part(chart, series))) for series in chart.series if series.moves)
 
 
-def _frame_indices(chart: Chart, stops: Sequence[int]) -> list[int]:
+def _shown_steps(chart: Chart, stops: Sequence[int]) -> list[int]:
     if not chart.frame_steps:
         return []
     latest = np.searchsorted(chart.frame_steps, stops, side="right") - 1
-    return np.unique([*latest[latest >= 0], 0, len(chart.frame_steps) - 1]).tolist()
+    return sorted({chart.frame_steps[index] for index in (*latest[latest >= 0], 0, -1)})
 
 
 def _text(text: str) -> str:
@@ -100,23 +99,21 @@ def _outline(x: np.ndarray, y: np.ndarray, limit: int) -> np.ndarray:
     return np.unique(kept)
 
 
-def _drawn_points(chart: Chart, series: Series, frame: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _drawn_points(chart: Chart, series: Series, step: float = math.inf) -> tuple[np.ndarray, ...]:
     """The indices, x and y of the points that go into the page."""
-    x, y = chart.points(series, frame)
-    kept = _outline(
-        _positions(chart, x), y, _POINTS_OVER_TRAINING if isinstance(chart.x, StepAxis) else _POINTS_PER_FRAME
-    )
+    x, y = chart.points(series, step)
+    kept = _outline(_positions(chart, x), y, _POINTS_OVER_TRAINING if isinstance(chart.x, StepAxis) else _FRAME_POINTS)
     return kept, x[kept], y[kept]
 
 
-def _moving_part(chart: Chart, series: Series, frame: int) -> Json:
-    kept, x, y = _drawn_points(chart, series, frame)
-    same_x = not series.moves_sideways and len(kept) == len(series.at(frame)[0])
+def _moving_part(chart: Chart, series: Series, step: float = math.inf) -> Json:
+    kept, x, y = _drawn_points(chart, series, step)
+    same_x = not isinstance(series.x, Column) and len(kept) == len(series.at(step)[0])
     return {"y": _packed(y)} if same_x else {"x": _packed(x, "f8"), "y": _packed(y)}
 
 
 def _trace(chart: Chart, series: Series) -> Json:
-    _, x, y = _drawn_points(chart, series, -1)
+    _, x, y = _drawn_points(chart, series)
     stroke = _STROKES[series.stroke]
     trace = {
         "name": _text(series.label),
@@ -135,7 +132,7 @@ def _trace(chart: Chart, series: Series) -> Json:
 
 def _band(chart: Chart, series: Series) -> Json:
     assert series.error is not None
-    kept, x, y = _drawn_points(chart, series, -1)
+    kept, x, y = _drawn_points(chart, series)
     error = series.error[kept]
     x, y, error = (values[np.isfinite(y + error)] for values in (_positions(chart, x), y, error))
     return {

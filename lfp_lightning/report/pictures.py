@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from lfp_lightning.core.files import replacing
 from lfp_lightning.record import Record
 from lfp_lightning.report.chart import Chart
-from lfp_lightning.report.charts import charts
-from lfp_lightning.report.contents import OWN_METRICS, Contents, distinct
+from lfp_lightning.report.contents import contents, distinct
+from lfp_lightning.report.overlays import overlays
 from lfp_lightning.report.run import Run
+from lfp_lightning.report.views import charts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,6 +24,7 @@ def figures(record: Record, *, keys: Collection[str] | None = None) -> dict[str,
     under ``"figure"``.
 
     Args:
+        record: A callback's ``record``.
         keys: The names of the figures to draw; by default all.
     """
     from lfp_lightning.report.draw import draw, draw_png
@@ -37,13 +39,15 @@ def save_figures(runs: Run | Iterable[Run], directory: str | Path, *, format: st
     """Write each figure of the report to a file of its own, and return the paths.
 
     Args:
+        runs: One run, or several to compare.
+        directory: Where the files go. It is created if need be.
         format: Any that matplotlib writes, such as ``"pdf"``, ``"svg"`` or ``"png"``.
     """
     from matplotlib import rc_context
 
     from lfp_lightning.report.draw import draw, draw_png
 
-    named = list(_named_pictures(Contents.of(runs)))
+    named = list(_named_pictures(runs))
     stems = distinct(re.sub(r"[^\w.]+", "-", name.lower()).strip("-.")[:150] for name, _ in named)
     paths = [Path(directory) / f"{stem}.{format}" for stem in stems]
     Path(directory).mkdir(parents=True, exist_ok=True)
@@ -56,15 +60,11 @@ def save_figures(runs: Run | Iterable[Run], directory: str | Path, *, format: st
     return paths
 
 
-def _named_pictures(contents: Contents) -> Iterator[tuple[str, Chart | bytes]]:
-    for chart in contents.overlays:
-        yield f"compared-{chart.key.removeprefix(OWN_METRICS)}", chart
-    for run in contents.runs:
-        prefix = run.name if len(contents.runs) > 1 else ""
-        for section, section_charts in contents.sections[run.name].items():
-            yield from (
-                (f"{prefix}-{section.removeprefix(OWN_METRICS)}-{chart.key}", chart) for chart in section_charts
-            )
-        yield from (
-            (f"{prefix}-{record.name}-figure", record.figure_png) for record in run.records if record.figure_png
-        )
+def _named_pictures(runs: Run | Iterable[Run]) -> Iterator[tuple[str, Chart | bytes]]:
+    report = contents(runs)
+    yield from ((f"compared-{chart.key}", chart) for chart in overlays(report))
+    for run, sections in report:
+        for section in sections:
+            prefix = f"{run.name}-{section.name}" if len(report) > 1 else section.name
+            yield from ((f"{prefix}-{chart.key}", chart) for chart in section.charts)
+            yield from [(f"{prefix}-figure", section.picture)] if section.picture else []

@@ -1,15 +1,51 @@
 """Columns of numbers from a history in which any key may be missing from any reading."""
 
+import math
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from lfp_lightning.record import Reading, Record
+from lfp_lightning.record import R, Record
 
-GAP_LIMIT = 0.05  # beyond this gap a network counts as having left its prediction
-_POSITION_KEYS = ("step", "epoch")
+Getter = Callable[[R], Any]  # such as `lambda r: r["gap"]`: mypy checks that key, and could not check a bare string
+
+
+@dataclass(frozen=True)
+class Column:
+    """One quantity at each step where it was read. Only the entries that get used are converted to arrays."""
+
+    steps: np.ndarray
+    entries: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """All entries, one row each."""
+        return as_array(torch.stack(self.entries) if self and all(map(torch.is_tensor, self.entries)) else self.entries)
+
+    def at(self, step: float = math.inf) -> np.ndarray:
+        """The latest entry up to ``step``, or an empty array."""
+        count = int(np.searchsorted(self.steps, step, side="right"))
+        return as_array(self.entries[count - 1] if count else [])
+
+
+def column(record: Record[R], get: Getter[R]) -> Column:
+    """The numbers that ``get`` finds in the readings, where they have the shape that they have in the last."""
+    found = []
+    for reading in record.history:
+        with suppress(KeyError):
+            if (shape := shape_of(entry := get(reading))) is not None:
+                found.append((reading["step"], entry, shape))
+    found = [(step, entry, shape) for step, entry, shape in found if shape == found[-1][2] and 0 not in shape]
+    return Column(np.array([step for step, _, _ in found], dtype=np.int64), [entry for _, entry, _ in found])
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -30,38 +66,6 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return None
 
 
-def shapes(record: Record) -> dict[str, tuple[int, ...]]:
-    """The latest shape of each numeric key."""
-    latest = {key: value for reading in record.history for key, value in reading.items() if value is not None}
-    found = {key: shape_of(value) for key, value in latest.items() if key not in _POSITION_KEYS}
-    return {key: shape for key, shape in found.items() if shape is not None and 0 not in shape}
-
-
-def having(record: Record, *keys: str) -> list[Reading]:
-    """The readings that hold numbers under all the keys, in the shapes that the last of them has."""
-    readings = record.history
-    for key in keys:
-        shaped = [(reading, shape) for reading in readings if (shape := shape_of(reading.get(key))) is not None]
-        readings = [reading for reading, shape in shaped if shape == shaped[-1][1] and 0 not in shape]
-    return readings
-
-
-def steps_of(readings: list[Reading]) -> np.ndarray:
-    return np.array([reading["step"] for reading in readings], dtype=np.int64)
-
-
-def stack(readings: list[Reading], key: str) -> np.ndarray:
-    """One row per reading."""
-    values = [reading[key] for reading in readings]
-    return as_array(torch.stack(values) if values and all(map(torch.is_tensor, values)) else values)
-
-
-def column(record: Record, key: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which a key was read, and its values there."""
-    readings = having(record, key)
-    return steps_of(readings), stack(readings, key)
-
-
 def peak_labels(record: Record, count: int) -> list[str]:
     """The names of the target's peaks."""
     labels = record.context.get("labels") or ()
@@ -77,21 +81,7 @@ def peak_key(quantity: str, label: str) -> str:
     return "_".join([quantity, *re.findall(r"[\w.-]+", label)])
 
 
-def learned_threshold(record: Record) -> float:
-    """The relative error at which a frequency counts as learned."""
-    return record.context.get("threshold", 0.1)
-
-
 def wants_log_scale(values: np.ndarray) -> bool:
     """Whether the values are all positive and span more than two decades."""
     finite = values[np.isfinite(values)]
     return bool(finite.size and finite.min() > 0 and finite.max() > 100 * finite.min())
-
-
-def starts_constant(record: Record) -> bool:
-    """Whether only the last layer is dead at step 0, and none afterwards: an output that starts at zero by design."""
-    readings = having(record, "layer_growth", "dead_fraction")[:2]
-    if not readings or readings[0]["step"] > 0 or readings[0]["dead_fraction"] < 1:
-        return False
-    revived = len(readings) == 1 or readings[1]["dead_fraction"] < 1
-    return revived and bool(np.isfinite(as_array(readings[0]["layer_growth"])[:-1]).all())

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.record import Record, load_records
 
 _SUMMARY_FORMAT = 1  # the latest format of summary.json that is understood here
@@ -39,13 +40,13 @@ class Run:
 
 
 def load_run(path: str | Path) -> Run:
-    """Read a run directory, finished or not, a ``readings.pt`` or the checkpoint of any Trainer.
+    """The run stored at ``path``: a run directory, finished or not, a ``readings.pt`` or any Trainer's checkpoint.
 
     No code stored in a checkpoint is run, and the model's class need not be importable.
 
     Raises:
         FileNotFoundError: If there is nothing at ``path``.
-        ValueError: If it holds no readings, or is damaged.
+        UsageError: If it holds no readings, or is damaged.
     """
     path = Path(path)
     if not path.exists():
@@ -54,7 +55,7 @@ def load_run(path: str | Path) -> Run:
         return _load_directory(path)
     records = _read_records(path)
     if not records:
-        raise ValueError(
+        raise UsageError(
             f"{path} holds no readings. Add a diagnostic such as FrequencySpectrum() to the Trainer's callbacks, and "
             "save the checkpoint without `save_weights_only`."
         )
@@ -74,7 +75,7 @@ def _load_directory(directory: Path) -> Run:
             if inner
             else "Give a run directory or a checkpoint."
         )
-        raise ValueError(f"{directory} has no readings.pt, no checkpoint with readings and no metrics.csv. {remedy}")
+        raise UsageError(f"{directory} has no readings.pt, no checkpoint with readings and no metrics.csv. {remedy}")
     config, summary = directory / "config.yaml", _read_summary(directory / "summary.json")
     metrics = {name: float(values[-1]) for name, (_, values) in curves.items()}
     return Run(
@@ -115,7 +116,7 @@ def _read_records(path: Path) -> list[Record]:
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
-        raise ValueError(
+        raise UsageError(
             f"{path} is not a checkpoint or a readings file, or was cut short. Give another one, or a run directory."
         ) from error
     stand_ins: list[Any] = [(_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in foreign]
@@ -123,7 +124,7 @@ def _read_records(path: Path) -> list[Record]:
         with torch.serialization.safe_globals(stand_ins):
             return load_records(path)
     except (RuntimeError, pickle.UnpicklingError) as error:
-        raise ValueError(
+        raise UsageError(
             f"{path} is damaged, or cannot be read without running code stored in it. Write the report from Python "
             "instead: write_report(Run(name, [callback.record]), path)."
         ) from error
@@ -143,7 +144,7 @@ def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarra
         # As text, because a logged "nan" is a diverged run and an empty cell is not.
         rows = pd.read_csv(path, dtype=str, keep_default_na=False, na_values=[""])
     except ValueError as error:
-        raise ValueError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
+        raise UsageError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
     curves = {}
     for name in sorted(rows.columns, key=split_of) if "step" in rows else ():
         if ("loss" in name.lower() or "acc" in name.lower()) and name.split("/")[0] not in diagnostics:
@@ -160,9 +161,9 @@ def _read_summary(path: Path) -> dict[str, Any] | None:
     try:
         summary = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged ({error}). Mend or remove it.") from error
+        raise UsageError(f"{path} is damaged ({error}). Mend or remove it.") from error
     if summary.get("format_version", 0) > _SUMMARY_FORMAT:
-        raise ValueError(f"{path} comes from a later release. Upgrade lfp-lightning.")
+        raise UsageError(f"{path} comes from a later release. Upgrade lfp-lightning.")
     return summary
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lfp_lightning.report.interpret import summary
 from lfp_lightning.report.run import Run
+from lfp_lightning.report.views import summary
 from lfp_lightning.report.wording import number
 
 _ABSENT = "–"
@@ -12,7 +12,13 @@ _ABSENT = "–"
 Rows = dict[str, list[str]]
 
 
-def differing_settings(runs: Sequence[Run]) -> Rows:
+def tables(runs: Sequence[Run]) -> dict[str, Rows]:
+    values = [{**run.metrics, **summary(run.records)} for run in runs]
+    results = [{key: v if isinstance(v, str) else number(v) for key, v in run.items()} for run in values]
+    return {"Settings that differ": _differing_settings(runs), "Results": _rows(results)}
+
+
+def _differing_settings(runs: Sequence[Run]) -> Rows:
     """Empty unless every run has a configuration."""
     import yaml
 
@@ -24,11 +30,6 @@ def differing_settings(runs: Sequence[Run]) -> Rows:
     except yaml.YAMLError as error:
         raise ValueError(f"A run's config.yaml is damaged. Mend or remove it. {error}") from error
     return {key: row for key, row in _rows(settings).items() if len(set(row)) > 1 and key != "run_dir"}
-
-
-def results(runs: Sequence[Run]) -> Rows:
-    values = [{**run.metrics, **summary(run.records)} for run in runs]
-    return _rows([{key: v if isinstance(v, str) else number(v) for key, v in run.items()} for run in values])
 
 
 def _rows(runs: Sequence[dict[str, str]]) -> Rows:

@@ -44,19 +44,16 @@ def listed(items: Sequence[str]) -> str:
     return "; ".join(items)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def on_probe(record: Record) -> str:
     """Which data the readings were taken on, as the end of a clause."""
     return _SOURCES.get(record.context.get("probe_source", ""), "")
 
 
-def probe_in_words(record: Record) -> str | None:
-    """Such as "2,048 training points"."""
-    size, source = record.context.get("probe_size"), record.context.get("probe_source", "")
-    return None if size is None else f"{size:,} {_POINTS.get(source, 'given points')}"
+def read_on(record: Record, drawn: int | None = None) -> str:
+    """Such as " Read on 256 of 2,048 training points.", for a chart that shows ``drawn`` of them."""
+    size, points = record.context.get("probe_size"), _POINTS.get(record.context.get("probe_source", ""), "given points")
+    sample = f"{drawn:,} of " if drawn and drawn < (size or 0) else ""
+    return "" if size is None else f" Read on {sample}{size:,} {points}."
 
 
 def in_words(label: str) -> str:

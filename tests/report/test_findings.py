@@ -1,11 +1,13 @@
+import dataclasses
 import json
 import math
 
 import pytest
 import torch
 
-from lfp_lightning.record import Record
-from lfp_lightning.report import findings, summary
+from lfp_lightning.record import Record, save_records
+from lfp_lightning.report import Finding, figures, findings, load_run, summary, write_report
+from lfp_lightning.report.views import VIEWS, View
 from tests.report.records import STEPS, all_records, lfp_record, lyapunov_record, plugin_record, spectrum_record
 
 
@@ -174,3 +176,57 @@ def test_the_summary_is_flat_strict_json_under_each_records_name():
     values = summary([*all_records(), spectrum_record(name="held_out")])
     assert json.loads(json.dumps(values, allow_nan=False)) == values
     assert {key.split("/")[0] for key in values} == {"spectrum", "lfp", "lyapunov", "mine", "held_out"}
+
+
+def test_a_plugins_own_findings_come_first_with_their_advice_and_details():
+    record = plugin_record()
+    own = Finding("final_norm", "The weights blew up.", 7.0, advice="Add weight decay.", details={"since": 5})
+    record.context["findings"] = [dataclasses.asdict(own)]
+    assert findings([record]) == [own.under("mine")]
+    assert summary([record]) == {"mine/final_norm": 7.0, "mine/since": 5}
+
+
+@pytest.mark.parametrize("kind", [*VIEWS, "plugin"])
+def test_a_diagnostic_that_stood_down_says_why_and_does_not_advise_strict(kind):
+    cause = "The step calls no module. Pass forward=."
+    record = Record("mine", kind, [], {"stood_down": cause}, [{"step": 0, "epoch": 0, "error": cause}])
+    save_records([record], "readings.pt")
+    run = load_run("readings.pt")
+    (finding,) = findings(run.records)
+    assert (finding.text, finding.advice) == (f"mine cannot read this model, and stood down. {cause}", None)
+    page = write_report(run, "report.html").read_text(encoding="utf-8").split("</main>")[0]
+    assert cause in page
+    assert "strict" not in page
+    assert figures(record) == {}
+
+
+def test_a_view_that_lacks_a_piece_cannot_be_made():
+    pieces = vars(VIEWS["lfp"])
+    for missing in (field.name for field in dataclasses.fields(View)):
+        with pytest.raises(TypeError, match=missing):
+            View(**{name: piece for name, piece in pieces.items() if name not in (missing, "__orig_class__")})
+
+
+@pytest.mark.parametrize(("gap", "left"), [(0.19, False), (0.29, False), (0.31, True)])
+def test_a_gap_within_three_rounding_floors_is_called_rounding(gap, left):
+    record = lfp_record(gap=lambda step: gap)
+    for reading in record.history:
+        reading["rounding_floor"] = 0.1
+    finding = by_key(record)["lfp/max_gap"]
+    assert ("left the linear theory" in finding.text) == finding.advice.startswith("Widen") == left
+    assert ("is rounding" in finding.text) != left
+    assert "followed" not in finding.text
+
+
+def test_a_small_gap_with_a_large_drift_is_one_sentence():
+    (finding,) = findings([lfp_record(drift=lambda step: 0.4)])
+    assert "drifted by 40%, but that hardly shows in its output" in finding.text
+    assert finding.values["lfp/final_kernel_drift"] == 0.4
+    assert finding.advice is None
+
+
+@pytest.mark.parametrize(("optimizer", "promised"), [("SGD", True), ("Adam", False), (None, False)])
+def test_the_forecast_command_is_promised_only_for_gradient_descent(optimizer, promised):
+    record = lfp_record()
+    record.context |= {"method": "linearized", "optimizer": optimizer}
+    assert ("lfp forecast" in (by_key(record)["lfp/max_gap"].advice or "")) == promised

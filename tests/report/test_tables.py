@@ -10,7 +10,7 @@ from tests.report.records import STEPS, spectrum_record
 
 def test_each_frequency_has_a_column():
     rows = table(spectrum_record())
-    assert list(rows) == ["step", "epoch", "error_1", "error_5", "mean_error", "low_error", "high_error"]
+    assert list(rows) == ["step", "epoch", "mean_error", "low_error", "high_error", "error_1", "error_5"]
     np.testing.assert_allclose(rows["error_5"], [math.exp(-step / 520) for step in STEPS])
 
 

@@ -1,4 +1,4 @@
-"""Findings of FrequencySpectrum: which frequencies were learned, when, and in which order."""
+"""The view of FrequencySpectrum: which frequencies were learned, when, and in which order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,24 +8,92 @@ import numpy as np
 import torch
 
 from lfp_lightning.measure.spectra.learning_times import learning_times
-from lfp_lightning.record import Record
-from lfp_lightning.report.interpret.finding import Finding
-from lfp_lightning.report.readings import (
-    as_array,
-    column,
-    having,
-    learned_threshold,
-    peak_key,
-    peak_labels,
-    stack,
-)
+from lfp_lightning.record import Record, SpectrumReading
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis
+from lfp_lightning.report.chart import Chart, Level
+from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.readings import as_array, column, peak_key, peak_labels
+from lfp_lightning.report.views import parts, snapshots
 from lfp_lightning.report.wording import capitalised, in_words, listed, on_probe, percent, when
 
+Spectra = Record[SpectrumReading]
+_INTRODUCTION = (
+    "Any function is a sum of waves: slow ones (low frequencies) make its broad shape, and fast ones its detail. "
+    "Networks tend to learn the slow waves first, which is one reason why they generalise, and why fine detail takes so"
+    " long."
+)
 _READ_MORE_OFTEN = (
     'Read more often, with schedule="log", to see the order: several frequencies were learned between the first two '
     "readings."
 )
 _CLEAR_DIFFERENCE = 0.02  # in relative error; a smaller change or lead is not called one
+
+
+def charts(record: Spectra) -> Iterator[Chart]:
+    yield from snapshots.fit(record, "fit", "Network and target", "The network's output, beside what it should be.")
+    yield from snapshots.spectra(
+        record,
+        "Spectra of network and target",
+        "How much of each wave the function contains: smooth trends on the left, fine detail on the right.",
+    )
+    yield from _error_heatmap(record)
+    threshold = _threshold(record)
+    yield Chart(
+        "peak_errors",
+        "Error at the target's main frequencies",
+        "A frequency counts as learned when its curve crosses the dashed line. The error compares both height and "
+        "position of a wave; 100% is what an output without that wave scores.",
+        parts.step_axis(record),
+        parts.percent_axis("Relative error"),
+        parts.peak_curves(record, lambda r: r["error"], "Error"),
+        [Level(f"Learned ({100 * threshold:g}%)", 100 * threshold, style.REFERENCE)],
+    )
+    yield Chart(
+        "low_and_high_errors",
+        "Error in the smooth part and in the fine detail",
+        "The smooth part (low frequencies) is the function averaged over neighbouring inputs, and the fine detail "
+        "(high frequencies) is the rest. Most networks fit the smooth part first.",
+        parts.step_axis(record),
+        Axis("Relative error (%)", from_zero=True),
+        [
+            parts.percent_curve(
+                record, lambda r: r["low_error"], "Smooth part", style.SERIES[0], "Error in the smooth part"
+            ),
+            parts.percent_curve(
+                record, lambda r: r["high_error"], "Fine detail", style.SERIES[1], "Error in the fine detail"
+            ),
+        ],
+    )
+
+
+def _error_heatmap(record: Spectra) -> Iterator[Chart]:
+    """Over the whole band where the target has one, and over its peaks otherwise."""
+    axis = parts.step_axis(record)
+    found = parts.thinned(column(record, lambda r: r["grid_error"]), axis)
+    measured = np.flatnonzero(np.isfinite(found.values).any(axis=0))
+    if "grid" in record.context and _is_band(measured, peaks=len(record.context.get("labels") or ())):
+        band = slice(measured[0], measured[-1] + 1)
+        rows, errors, y = as_array(record.context["grid"])[band], found.values[:, band], parts.frequency_axis(record)
+    elif found := parts.thinned(column(record, lambda r: r["error"]), axis):
+        rows, errors = np.arange(len(found.at())), found.values
+        y = parts.frequency_axis(record, names=peak_labels(record, len(rows)))
+    else:
+        return
+    yield Chart(
+        "error_heatmap",
+        "Error by frequency over training",
+        "Yellow is not learned and dark is learned. If the bottom darkens first, low frequencies are learned first."
+        + (" In blank cells the target is too weak to measure an error against." if np.isnan(errors).any() else ""),
+        axis,
+        y,
+        heatmap=parts.heatmap("Relative error (%)", found.steps, rows, 100 * errors, (0, 100)),
+    )
+
+
+def _is_band(measured: np.ndarray, peaks: int) -> bool:
+    """Whether these indices of the grid say more than the peaks do, without leaving the picture mostly blank."""
+    return len(measured) > peaks and 3 * len(measured) > measured[-1] - measured[0]
 
 
 @dataclass(frozen=True)
@@ -44,22 +112,25 @@ class _Peak:
         return in_words(self.label)
 
 
-def findings(record: Record) -> Iterator[Finding]:
-    steps, errors = column(record, "error")
-    valid = np.isfinite(errors).any(axis=-1) if len(steps) else np.array([], dtype=bool)
-    if valid.any():
-        peaks = _peaks(record, steps[valid], errors[valid])
+def findings(record: Spectra) -> Iterator[Finding]:
+    errors = column(record, lambda r: r["error"])
+    if errors and (valid := np.isfinite(errors.values).any(axis=-1)).any():
+        peaks = _peaks(record, errors.steps[valid], errors.values[valid])
         yield from _learned(record, peaks)
-        yield from _not_learned(record, peaks, int(steps[valid][-1]))
+        yield from _not_learned(record, peaks, int(errors.steps[valid][-1]))
         yield from _order(peaks)
     yield from _smooth_and_fine(record)
     yield from _strongest_degree(record)
 
 
-def _peaks(record: Record, steps: np.ndarray, errors: np.ndarray) -> list[_Peak]:
+def _threshold(record: Spectra) -> float:
+    return record.context.get("threshold", 0.1)
+
+
+def _peaks(record: Spectra, steps: np.ndarray, errors: np.ndarray) -> list[_Peak]:
     count = errors.shape[1]
-    times = learning_times(steps.tolist(), torch.from_numpy(errors), learned_threshold(record))
-    vectors = stack(having(record, "frequencies")[-1:], "frequencies").reshape(count, -1)
+    times = learning_times(steps.tolist(), torch.from_numpy(errors), _threshold(record))
+    vectors = column(record, lambda r: r["frequencies"]).at().reshape(count, -1)
     second_half = errors[max(int(np.searchsorted(steps, steps[-1] / 2, side="right")) - 1, 0) :]
     return [
         _Peak(label, float(np.linalg.norm(vector)), before, at, float(course[-1]), _falls(course))
@@ -81,8 +152,8 @@ def _falls(errors: np.ndarray) -> bool:
     return bool(np.median(earlier) - np.median(later) > max(2 * jitter, _CLEAR_DIFFERENCE / 2))
 
 
-def _learned(record: Record, peaks: list[_Peak]) -> Iterator[Finding]:
-    threshold = learned_threshold(record)
+def _learned(record: Spectra, peaks: list[_Peak]) -> Iterator[Finding]:
+    threshold = _threshold(record)
     learned = [(peak, peak.at) for peak in peaks if peak.at is not None and peak.error <= threshold]
     if not learned:
         return
@@ -103,8 +174,8 @@ def _learned(record: Record, peaks: list[_Peak]) -> Iterator[Finding]:
     )
 
 
-def _not_learned(record: Record, peaks: list[_Peak], step: int) -> Iterator[Finding]:
-    missed = [peak for peak in peaks if peak.error > learned_threshold(record)]
+def _not_learned(record: Spectra, peaks: list[_Peak], step: int) -> Iterator[Finding]:
+    missed = [peak for peak in peaks if peak.error > _threshold(record)]
     if not missed:
         return
     items = [
@@ -123,7 +194,7 @@ def _not_learned(record: Record, peaks: list[_Peak], step: int) -> Iterator[Find
     )
 
 
-def _remedy(record: Record, missed: list[_Peak], peaks: list[_Peak]) -> str:
+def _remedy(record: Spectra, missed: list[_Peak], peaks: list[_Peak]) -> str:
     held_out = record.context.get("probe_source") in ("val", "train+val")
     if lost := [peak for peak in missed if peak.at is not None]:
         remedy = "Stop earlier or lower the learning rate" if held_out else "Lower the learning rate"
@@ -171,11 +242,11 @@ def _order(peaks: list[_Peak]) -> Iterator[Finding]:
     yield Finding("low_first_share", text, share)
 
 
-def _smooth_and_fine(record: Record) -> Iterator[Finding]:
-    readings = [r for r in having(record, "low_error", "high_error") if np.isfinite(r["low_error"] + r["high_error"])]
-    if not readings:
+def _smooth_and_fine(record: Spectra) -> Iterator[Finding]:
+    errors = column(record, lambda r: (r["low_error"], r["high_error"]))
+    if not (valid := np.isfinite(errors.values).all(axis=-1)).any() or not errors:
         return
-    step, low, high = (readings[-1][key] for key in ("step", "low_error", "high_error"))
+    step, (low, high) = errors.steps[valid][-1], errors.values[valid][-1].tolist()
     text = (
         f"the error{on_probe(record)} at step {step:,} is {percent(low)} in the target's smooth part and "
         f"{percent(high)} in its fine detail."
@@ -187,13 +258,12 @@ def _smooth_and_fine(record: Record) -> Iterator[Finding]:
     yield Finding("final_low_error", capitalised(text), low, details={"final_high_error": high})
 
 
-def _strongest_degree(record: Record) -> Iterator[Finding]:
+def _strongest_degree(record: Spectra) -> Iterator[Finding]:
     """What the network made instead, where it has not matched a Boolean target."""
-    readings, context = having(record, "grid_output")[-1:], record.context
-    if not readings or context.get("basis") != "walsh":
+    output, context = column(record, lambda r: r["grid_output"]).at(), record.context
+    if not output.size or context.get("basis") != "walsh":
         return
-    degrees, output = as_array(context["grid"]), as_array(readings[0]["grid_output"])
-    made, wanted = (int(degrees[values.argmax()]) for values in (output, as_array(context["grid_target"])))
+    made, wanted = (int(context["grid"][values.argmax()]) for values in (output, as_array(context["grid_target"])))
     if output.max() > 0 and made != wanted:
         yield Finding(
             "strongest_degree",
@@ -201,3 +271,13 @@ def _strongest_degree(record: Record) -> Iterator[Finding]:
             "the number of inputs that act together.",
             made,
         )
+
+
+VIEW = parts.View[SpectrumReading](
+    question="What has it learned?",
+    gloss="Low frequencies make a function's broad shape, and high ones its detail.",
+    introduction=lambda record: _INTRODUCTION,
+    charts=charts,
+    findings=findings,
+    columns=lambda record, r: parts.by_peak(record, "error", r["error"]) if "error" in r else {},
+)

@@ -1,0 +1,176 @@
+"""The view of LyapunovExponents: ordered or chaotic, before and after training."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from lfp_lightning.record import LyapunovReading, Record
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis
+from lfp_lightning.report.chart import Chart, Level, Series
+from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.readings import as_array, column
+from lfp_lightning.report.views import parts
+from lfp_lightning.report.wording import number, percent, when
+
+Exponents = Record[LyapunovReading]
+_INTRODUCTION = (
+    "Change the input a little and follow the change through the layers. If it fades, the network is ordered and "
+    "favours simple functions. If it grows, the network is chaotic, and similar inputs get unrelated outputs. The top "
+    "Lyapunov exponent is the mean rate of that growth."
+)
+_RESCALE = "lfp_lightning.measure.rescale_to_exponent scales them to an exponent that you choose."
+_REVIVAL = "Lower the learning rate: training killed the signal, as large steps can do to ReLU layers."
+_DEEP = 5  # layers
+_EXTREME_GROWTH = math.log(100)  # over the whole depth; less than this is no reason to change an initialisation
+_NAMED_UP_TO = 16  # layers whose names fit under an axis
+
+
+def charts(record: Exponents) -> Iterator[Chart]:
+    yield from _exponents(record)
+    yield from _layer_growth(record)
+    dead = parts.percent_curve(record, lambda r: r["dead_fraction"], "Dead inputs", style.NETWORK)
+    if np.any(dead.y[1 if _starts_constant(record) else 0 :] > 0):
+        yield Chart(
+            "dead_inputs",
+            "Inputs whose signal dies",
+            "For these inputs some layer passes nothing on: the output ignores them, and no gradient flows back.",
+            parts.step_axis(record),
+            Axis("Share of the inputs read (%)", limits=(-3, 103)),
+            [dead],
+        )
+
+
+def _exponents(record: Exponents) -> Iterator[Chart]:
+    found, errors = column(record, lambda r: r["exponents"]), column(record, lambda r: r["standard_error"])
+    if not found:
+        return
+    steps, exponents = found.steps, found.values
+    band = errors.values[:, 0] if np.array_equal(steps, errors.steps) else None
+    top, *others = parts.evenly(exponents.shape[1], 1 + len(style.SERIES))
+    series = [Series("Top exponent", steps, exponents[:, top], style.NETWORK, error=band, compared="Top exponent")]
+    series += [
+        Series(f"Exponent {index + 1}", steps, exponents[:, index], color)
+        for index, color in zip(others, style.SERIES, strict=False)
+    ]
+    yield Chart(
+        "exponents_over_training",
+        "Lyapunov exponents over training",
+        "Above zero, a small change to the input grows from layer to layer (chaotic); below zero it fades (ordered)."
+        + (" The band is one standard error over the inputs." if band is not None else "")
+        + (" Where the output ignores the input, the exponent is −∞ and is not drawn." if -np.inf in exponents else ""),
+        parts.step_axis(record),
+        Axis("Exponent (ln growth per layer)"),
+        series,
+        [Level("Edge of chaos", 0.0, style.REFERENCE), *_theory(record)],
+    )
+
+
+def _theory(record: Exponents) -> list[Level]:
+    """What the model's own theory expects of the top exponent: the law for its width if there is one."""
+    for key, label in (("exact_exponents", "Exact law"), ("mean_field_exponent", "Infinite width")):
+        if key in record.context and np.isfinite(top := as_array(record.context[key]).flat[0]):
+            return [Level(f"{label}, at initialisation", float(top), style.PREDICTION)]
+    return []
+
+
+def _layer_growth(record: Exponents) -> Iterator[Chart]:
+    growth = column(record, lambda r: r["layer_growth"])
+    if (depth := len(growth.at())) < 2:
+        return
+    names = record.context.get("layer_names") or ()
+    named = len(names) == depth <= _NAMED_UP_TO
+    layers = np.arange(depth) + (0 if named else 1)
+    series = [Series("Network", layers, growth, style.NETWORK)]
+    if len(growth) > 1:
+        series.insert(0, Series(f"At step {growth.steps[0]:,}", layers, growth.entries[0], style.SERIES[3]))
+    yield Chart(
+        "growth_by_layer",
+        "Growth in each layer",
+        "A layer above zero amplifies a small change to the input, and one below zero damps it. The top exponent is "
+        "the mean of these values." + (" The curve ends where the signal dies." if -np.inf in growth.at() else ""),
+        Axis("Layer", names=names) if named else Axis("Layer, counted from the input", whole=True),
+        Axis("Growth (natural log)"),
+        series,
+        [Level("No growth", 0.0, style.REFERENCE)],
+    )
+
+
+def findings(record: Exponents) -> Iterator[Finding]:
+    readings = [r for r in record.history if "exponents" in r and "regime" in r and not math.isnan(r["exponents"][0])]
+    if not readings:
+        return
+    first, last = readings[0], readings[-1]
+    if first["step"] == 0:
+        if _starts_constant(record):
+            text, advice = "The output starts constant, so there is no exponent until training begins.", None
+        else:
+            text, advice = f"At initialisation {_state(record, first, verdict=first is last)}.", _remedy(first)
+        yield Finding("initial_regime", text, first["regime"], advice=advice, details={"initial_top": _top(first)})
+    if last["step"] > 0:
+        text = f"At step {last['step']:,} {_state(record, last, verdict=True)}."
+        others = [index for index, reading in enumerate(readings) if reading["regime"] != last["regime"]]
+        if others and (last["depth"] >= _DEEP or last["regime"] == "dead"):
+            text += (
+                f" It turned {last['regime']} {when(readings[others[-1]]['step'], readings[others[-1] + 1]['step'])}."
+            )
+        advice = _REVIVAL if last["regime"] == "dead" and others else None
+        yield Finding("final_regime", text, last["regime"], advice=advice, details={"final_top": _top(last)})
+    if "dead_fraction" in last and 0 < (dead := last["dead_fraction"]) < 1:
+        text = f"For {percent(dead)} of the inputs read, the signal dies on the way; the exponent describes the rest."
+        yield Finding("final_dead_fraction", text, dead)
+    growth, names = column(record, lambda r: r["layer_growth"]).at(), record.context.get("layer_names") or ()
+    if growth.sum() > _EXTREME_GROWTH / 2 and len(names) == len(growth) > 1 and np.isfinite(growth).all():
+        name, factor = names[growth.argmax()], number(math.exp(growth.max()), 2)
+        yield Finding("most_expanding_layer", f"The layer that amplifies most is {name}, {factor}-fold.", name)
+
+
+def _starts_constant(record: Exponents) -> bool:
+    """Whether only the last layer is dead at step 0, and none afterwards: an output that starts at zero by design."""
+    dead, growth = column(record, lambda r: r["dead_fraction"]), column(record, lambda r: r["layer_growth"]).at(0)
+    return bool(growth.size and dead.at(0).sum() == 1 and np.isfinite(growth[:-1]).all() and 1 not in dead.values[1:2])
+
+
+def _top(reading: LyapunovReading) -> float:
+    return float(reading["exponents"][0])
+
+
+def _state(record: Exponents, reading: LyapunovReading, verdict: bool) -> str:
+    """A shallow network's regime is named only in the last word on it, the ``verdict``, and with a warning."""
+    depth, regime = reading["depth"], reading["regime"]
+    if not math.isfinite(_top(reading)):
+        dead = np.flatnonzero(np.isneginf(column(record, lambda r: r["layer_growth"]).at(reading["step"])))
+        layer = f"gets past layer {dead[0] + 1:,} of {depth:,}" if dead.size and depth > 1 else "reaches the output"
+        return f"the network is dead: no small change to the input {layer}"
+    error = float(reading["standard_error"][0]) if "standard_error" in reading else math.nan
+    exponent = number(_top(reading)) + (f" ± {number(error, 2)}" if 5e-4 <= error < math.inf else "")
+    decades = _top(reading) * depth / math.log(10)
+    factor = number(10 ** abs(decades), 2) if abs(decades) < 6 else f"1e{abs(decades):.0f}"
+    effect = "keeps its size" if factor == "1" else f"{'grows' if decades > 0 else 'shrinks'} about {factor}-fold"
+    way = f"over {depth:,} layers" if depth > 1 else "on its way to the output"
+    change = f"a small change to the input {effect} {way} (top exponent {exponent})"
+    if depth >= _DEEP:
+        return f"the network is {regime}: {change}"
+    return f"{change}. That counts as {regime}, but with so few layers the label says little" if verdict else change
+
+
+def _remedy(initial: LyapunovReading) -> str | None:
+    if initial["regime"] == "dead":
+        return "Use wider layers, a small positive bias, or an activation that never goes flat, such as leaky ReLU."
+    growth = _top(initial) * initial["depth"] if initial["depth"] >= _DEEP else 0
+    if initial["regime"] == "chaotic" and growth > _EXTREME_GROWTH / 2:
+        return f"Try smaller initial weights: a chaotic start tends to go with worse test accuracy. {_RESCALE}"
+    if initial["regime"] == "ordered" and growth < -_EXTREME_GROWTH:
+        return f"If training is slow, try larger initial weights: the network all but forgets its input. {_RESCALE}"
+    return None
+
+
+VIEW = parts.View[LyapunovReading](
+    question="Is it ordered or chaotic?",
+    gloss="A small change to the input either fades or grows with depth.",
+    introduction=lambda record: _INTRODUCTION,
+    charts=charts,
+    findings=findings,
+    columns=lambda record, reading: parts.numbered(reading, first=1),
+)

@@ -1,0 +1,96 @@
+"""What a view consists of, and the pieces that several views share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from lfp_lightning.record import R, Record
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis, StepAxis
+from lfp_lightning.report.chart import Chart, Heatmap, Series
+from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.readings import Column, Getter, as_array, column, peak_key, peak_labels, shape_of
+from lfp_lightning.report.wording import capitalised, in_words
+
+_HEATMAP_COLUMNS = 120
+_HEATMAP_ROWS = 96
+_SPREAD_UP_TO = 32  # entries of a vector that each get a column of the table
+
+
+@dataclass(frozen=True, kw_only=True)
+class View(Generic[R]):
+    """How the report shows one kind of diagnostic. No piece has a default, so a view that lacks one cannot be made."""
+
+    question: str  # its heading; empty for the diagnostic's name
+    gloss: str  # a sentence under the heading
+    introduction: Callable[[Record[R]], str]  # a paragraph above the charts
+    charts: Callable[[Record[R]], Iterable[Chart]]  # blank ones are dropped
+    findings: Callable[[Record[R]], Iterable[Finding]]  # with keys that lack the diagnostic's name
+    columns: Callable[[Record[R], R], Mapping[str, Any]]  # a reading's vectors in the table, beside its scalars
+
+
+def percent_axis(quantity: str) -> Axis:
+    """For errors and gaps, which fall over several decades."""
+    return Axis(f"{quantity} (%, log scale)", log=True, lowest=1e-4)
+
+
+def step_axis(record: Record) -> StepAxis:
+    """With epochs too, where the readings come at the ends of epochs of one length."""
+    counted = [(reading["step"], reading["epoch"]) for reading in record.history if reading["step"]]
+    lengths = {step / epoch if epoch else 0 for step, epoch in counted}
+    length = lengths.pop() if len(lengths) == 1 < len(counted) else 0
+    return StepAxis.over([step for step, _ in counted], int(length) if length > 1 and length % 1 == 0 else None)
+
+
+def percent_curve(record: Record[R], get: Getter[R], label: str, color: str, compared: str | None = None) -> Series:
+    """A fraction over training, in percent."""
+    found = column(record, get)
+    return Series(label, found.steps, 100 * found.values, color, compared=compared or label)
+
+
+def peak_curves(record: Record[R], get: Getter[R], quantity: str) -> list[Series]:
+    """A relative quantity at the target's peaks over training, in percent: as many peaks as there are colours."""
+    found = column(record, get)
+    steps, values, names = found.steps, found.values, list(map(in_words, peak_labels(record, len(found.at()))))
+    return [
+        Series(capitalised(names[peak]), steps, 100 * values[:, peak], color, compared=f"{quantity} at {names[peak]}")
+        for peak, color in zip(evenly(len(names), len(style.SERIES)), style.SERIES, strict=False)
+    ]
+
+
+def evenly(count: int, limit: int) -> np.ndarray:
+    """At most ``limit`` of the indices below ``count``, with both ends."""
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(int)
+
+
+def thinned(found: Column, axis: StepAxis) -> Column:
+    """As many entries as a heatmap has columns."""
+    kept = axis.spread(found.steps, _HEATMAP_COLUMNS)
+    return Column(found.steps[kept], [found.entries[index] for index in kept])
+
+
+def heatmap(
+    label: str, columns: np.ndarray, rows: np.ndarray, values: np.ndarray, limits: tuple[float, float] | None = None
+) -> Heatmap:
+    """A heatmap of ``values``, shaped (columns, rows), with no more cells than a picture resolves."""
+    across, up = evenly(len(columns), _HEATMAP_COLUMNS), evenly(len(rows), _HEATMAP_ROWS)
+    return Heatmap(label, columns[across], rows[up], values[np.ix_(across, up)].T, limits)
+
+
+def frequency_axis(record: Record, **options: Any) -> Axis:
+    label = capitalised(record.context.get("axis_label", "frequency"))
+    return Axis(label, whole=record.context.get("basis") == "walsh", **options)
+
+
+def numbered(reading: Mapping[str, Any], first: int = 0) -> dict[str, float]:
+    """A column of the table for each entry of each short vector."""
+    short = {key: v for key, v in reading.items() if len(shape := shape_of(v) or ()) == 1 and shape[0] <= _SPREAD_UP_TO}
+    return {f"{key}_{i}": entry for key, v in short.items() for i, entry in enumerate(as_array(v).tolist(), first)}
+
+
+def by_peak(record: Record, name: str, vector: Any) -> dict[str, float]:
+    """A column of the table for each of the target's peaks, named like the logged scalars."""
+    keys = (peak_key(name, label) for label in peak_labels(record, len(vector)))
+    return dict(zip(keys, as_array(vector).tolist(), strict=True))
