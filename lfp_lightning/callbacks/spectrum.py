@@ -19,8 +19,8 @@ from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.measure.spectra.gaussian_filter import GaussianFilter
+from lfp_lightning.measure.spectra.lattice import find_lattice
 from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times
-from lfp_lightning.measure.spectra.rings import find_lattice
 from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, TargetSpectrum, as_rows, check_basis_name
 from lfp_lightning.measure.spectra.walsh import cube_corners
 from lfp_lightning.record import Reading

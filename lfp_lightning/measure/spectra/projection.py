@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lfp_lightning.measure.spectra.basis import Basis
 from lfp_lightning.measure.spectra.fourier import EvenFourierSum
-from lfp_lightning.measure.spectra.rings import find_lattice
+from lfp_lightning.measure.spectra.lattice import find_lattice
 
 _MOST_BANDS_ON_A_LINE = 256
 _BANDS_OF_A_PROJECTION = 64

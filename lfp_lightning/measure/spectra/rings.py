@@ -2,55 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lfp_lightning.measure.spectra.basis import Basis
-
-_FEWEST_POINTS_ON_AN_AXIS = 4
-_MOST_AXES = 4
-# How far a point may lie from its node, in grid spacings. float32 coordinates are far closer than this.
-_TOLERANCE = 0.02
-
-
-@dataclass(frozen=True)
-class Lattice:
-    """An evenly spaced grid, and the flat index of each point's node on it."""
-
-    shape: tuple[int, ...]
-    spacings: tuple[float, ...]
-    nodes: Tensor
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def complete(self) -> bool:
-        """Whether every node holds exactly one point."""
-        return len(self.nodes) == self.size == len(self.nodes.unique())
-
-
-def find_lattice(x: Tensor) -> Lattice | None:
-    """The grid on which all the points ``x`` (n, d) lie, in any order, if there is one."""
-    if x.shape[1] > _MOST_AXES:
-        return None
-    shape, spacings, nodes = [], [], torch.zeros(len(x), dtype=torch.long)
-    for column in x.T:
-        levels = column.unique()
-        if len(levels) < _FEWEST_POINTS_ON_AN_AXIS:
-            return None
-        span = float(levels[-1] - levels[0])
-        intervals = round(span / float(levels.diff().min()))
-        position = (column - levels[0]) * (intervals / span)
-        if intervals >= 1 << 20 or (position - position.round()).abs().max() > _TOLERANCE:
-            return None
-        shape.append(intervals + 1)
-        spacings.append(span / intervals)
-        nodes = nodes * shape[-1] + position.round().long()
-    return Lattice(tuple(shape), tuple(spacings), nodes)
+from lfp_lightning.measure.spectra.lattice import Lattice
 
 
 class _Rings(Basis):

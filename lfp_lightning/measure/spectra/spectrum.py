@@ -8,9 +8,10 @@ from torch import Tensor
 
 from lfp_lightning.measure.spectra.basis import Basis
 from lfp_lightning.measure.spectra.fourier import FourierSum
+from lfp_lightning.measure.spectra.lattice import find_lattice
 from lfp_lightning.measure.spectra.peaks import peak_bands, significant_bands
 from lfp_lightning.measure.spectra.projection import ProjectionBasis, principal_direction
-from lfp_lightning.measure.spectra.rings import GridBasis, ImageBasis, find_lattice
+from lfp_lightning.measure.spectra.rings import GridBasis, ImageBasis
 from lfp_lightning.measure.spectra.walsh import MOST_INPUTS, WalshBasis, cube_corners
 
 BasisName = Literal["auto", "projection", "fft", "walsh"]

@@ -39,6 +39,10 @@ class WalshBasis(Basis):
             self.noise_variance = self.noise_terms / len(corners)
 
     def bands(self, values: Tensor) -> Tensor:
+        return self.energies(values).sqrt().to(torch.complex128)
+
+    def energies(self, values: Tensor) -> Tensor:
+        """The summed squared coefficients of ``values`` (n, outputs) at each degree from 1, (d, outputs)."""
         outputs = values.shape[1]
         table = values.new_zeros(len(self._degree), outputs).index_add_(0, self._corners, values / len(values))
         for bit in range(self._dimension):
@@ -46,7 +50,7 @@ class WalshBasis(Basis):
             table = torch.stack([plus + minus, plus - minus], dim=1)
         energy = values.new_zeros(self._dimension + 1, outputs)
         energy.index_add_(0, self._degree, table.view(-1, outputs).square())
-        return energy[1:].sqrt().to(torch.complex128)
+        return energy[1:]
 
     def label(self, frequency: float) -> str:
         return f"degree {frequency:.0f}"

@@ -1,0 +1,210 @@
+"""The bands of one target, and the errors of any residual in them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.core.errors import UsageError
+from lfp_lightning.measure.spectra.axes import check_axes, find_axes
+from lfp_lightning.measure.spectra.bands.boxes import GridBox
+from lfp_lightning.measure.spectra.bands.layout import Layout, point_axes, splitter_for
+from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
+from lfp_lightning.measure.spectra.bands.splitter import Energies, NoBands, Splitter
+
+# A band is empty below this share of all the bands' energy, or of the mean square, where float32 rounding lies.
+_NEGLIGIBLE, _ROUNDING = 1e-5, 1e-12
+# How many standard deviations of sampling noise a band of the target must clear.
+_SIGNIFICANCE = 3.0
+# Outputs whose spreads differ by more than this are each divided by their own.
+_UNLIKE_SCALES = 3.0
+_NUMBERS_AT_ONCE = 1 << 22
+
+
+class Bands:
+    """Octaves of frequency, and error = ‖residual in the band‖ / ‖target in the band‖.
+
+    Frequencies lie along the target's own axes if it is a series, an image or a volume, and along the inputs otherwise.
+    The mean and the tilt belong to no band. Everything that depends on the points and the target is done once, here.
+
+    Args:
+        inputs: (n, ...), or None. Not used where the target has axes of its own.
+        target: (n, ...), real. For a residual that should vanish, such as a PINN's, pass its value at step 0.
+        mask: Which elements count, broadcastable to the target. The others may hold anything.
+        axes: The target's axes along which frequencies lie, with 0 counting the samples; ``()`` for the inputs. By
+            default they are found from its shape and values.
+        like: The bands of other points of the same domain, whose edges, axes and output scales are taken over.
+
+    Attributes:
+        edges: (B + 1,), in radians per input unit or per element along ``axes``; Walsh degrees for Boolean inputs.
+            B is 0 where there is no spectrum: fewer than eight points, or neither inputs nor axes.
+        axes: The axes that were taken.
+        method: ``"grid"``, ``"scattered"``, ``"walsh"``, ``"filter"`` or ``"none"``.
+        lengths: The domain's sides in the unit of ``edges``, (d,); None unless it is a grid or a box.
+        present: Whether the target has something in each band that clears the sampling noise, (B,).
+        shares: Each band's part of the target's variance, (B,).
+        spread: The target's standard deviation in each of its C outputs or channels, (C,).
+
+    >>> x = (torch.arange(32.0) + 0.5) * torch.pi / 16
+    >>> bands = Bands(x, x.sin() + (5 * x).sin())
+    >>> bands.edges.round(decimals=1).tolist()
+    [0.5, 1.1, 2.2, 4.4, 8.8, 17.6]
+    >>> bands.errors(0.5 * (5 * x).sin() + 3 * x).round(decimals=3).tolist()
+    [0.0, nan, nan, 0.5, nan]
+    """
+
+    def __init__(
+        self,
+        inputs: Tensor | None,
+        target: Tensor,
+        mask: Tensor | None = None,
+        axes: int | Sequence[int] | None = None,
+        *,
+        like: "Bands | None" = None,
+    ) -> None:
+        target, mask = _checked(inputs, target, mask)
+        leading = point_axes(inputs, target.shape)
+        if axes is not None:
+            self.axes = check_axes(axes, target.shape)
+        else:
+            self.axes = like.axes if like is not None else () if leading > 1 else find_axes(target)
+        self._layout = Layout(target.shape, self.axes, leading, mask)
+        self._splitter = self._choose_splitter(inputs, like)
+        self.edges, self.method = self._splitter.edges, self._splitter.name
+        self.lengths = self._splitter.box.lengths if isinstance(self._splitter, SeriesSplitter) else None
+        self._mask = None if mask is None else self._layout(mask[None])[0]
+        if self._mask is not None and self._mask.all():
+            self._mask = None
+
+        signals = self._signals(target[None])
+        share = signals.new_ones(1) if self._mask is None else self._mask.double().mean((0, 2)).clamp(min=1e-12)
+        mean = signals.mean((0, 1, 3)) / share
+        centred = self._masked(signals - mean[:, None])
+        self._variance = centred.square().mean((0, 1, 3))
+        self.spread = (self._variance / share).sqrt()
+        rounding = _ROUNDING * signals.square().mean((0, 1, 3))
+        self._variance = self._variance.where(self._variance > rounding, 0.0)
+        self._weights: Tensor = _output_weights(self._variance) if like is None else like._weights
+        energies = self._energies(centred)
+        self._target = energies.bands[0]
+        self._present_in = self._clears(self._target, energies.noise[0], rounding[:, None])
+        # Outputs may be copies of each other, as colours nearly are, so their noise is not taken to average out.
+        pooled = self._weights @ self._target
+        self.present = self._clears(pooled, self._weights @ energies.noise[0], self._weights @ rounding)
+        self.shares = (pooled / (self._weights @ self._variance)).where(self.present, 0.0)
+
+    def errors(self, residual: Tensor, *, per_output: bool = False) -> Tensor:
+        """The band errors of one residual or of many.
+
+        Args:
+            residual: Prediction − target, shaped like the target, after any number of leading axes.
+            per_output: Keep the C outputs apart. Otherwise they are pooled, each on its own scale if those differ.
+
+        Returns:
+            (..., B), or (..., C, B), in float64 on the CPU. NaN where the target has nothing.
+        """
+        leading, signals = self._split_leading(residual)
+        energy = self._energies(signals).bands
+        if per_output:
+            ratio = (energy / self._target).where(self._present_in, torch.nan)
+        else:
+            ratio = ((self._weights @ energy) / (self._weights @ self._target)).where(self.present, torch.nan)
+        return ratio.clamp(min=0).sqrt().reshape(*leading, *ratio.shape[1:])
+
+    def total_error(self, residual: Tensor, *, per_output: bool = False) -> Tensor:
+        """‖residual‖ / ‖target − its mean‖, as (...) or (..., C), for arguments as in :meth:`errors`."""
+        leading, signals = self._split_leading(residual)
+        return self._relative(signals.square().mean((1, 3)), leading, per_output)
+
+    def trend_error(self, residual: Tensor, *, per_output: bool = False) -> Tensor:
+        """‖the residual's mean and tilt‖ / ‖target − its mean‖, as (...) or (..., C)."""
+        leading, signals = self._split_leading(residual)
+        return self._relative(self._energies(signals).trend, leading, per_output)
+
+    def sizes(self, residual: Tensor) -> Tensor:
+        """‖residual in each band‖ / ‖target − its mean‖, (..., B): also where the target has nothing."""
+        leading, signals = self._split_leading(residual)
+        energy = (self._weights @ self._energies(signals).bands).clamp(min=0)
+        variance = self._weights @ self._variance
+        return (energy / variance).sqrt().where(variance > 0, torch.nan).reshape(*leading, len(self.present))
+
+    def _choose_splitter(self, inputs: Tensor | None, like: "Bands | None") -> Splitter:
+        if self.axes:
+            return SeriesSplitter(GridBox.of_shape(tuple(self._layout.shape[axis] for axis in self.axes)))
+        if inputs is None:
+            return NoBands()
+        points = self._layout.points(inputs)
+        if not points.isfinite().all():
+            raise UsageError("The inputs hold NaN or infinity. Remove or fill such rows.")
+        return splitter_for(points, None if like is None else like._splitter)
+
+    def _clears(self, energy: Tensor, noise: Tensor, rounding: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(energy, (1, 1))
+        leaked = self._splitter.leakage * torch.maximum(padded[..., :-2], padded[..., 2:])
+        floor = _NEGLIGIBLE * energy.clamp(min=0).sum(-1, keepdim=True) + rounding
+        return energy > floor + leaked.clamp(min=0) + _SIGNIFICANCE * noise
+
+    def _relative(self, energy: Tensor, leading: torch.Size, per_output: bool) -> Tensor:
+        variance = self._variance
+        if not per_output:
+            energy, variance = energy @ self._weights, variance @ self._weights
+        return (energy / variance).sqrt().where(variance > 0, torch.nan).reshape(leading + energy.shape[1:])
+
+    def _split_leading(self, residual: Tensor) -> tuple[torch.Size, Tensor]:
+        shape = self._layout.shape
+        leading = residual.shape[: max(residual.ndim - len(shape), 0)]
+        if residual.shape[len(leading) :] != shape:
+            raise UsageError(f"A residual must end in the target's shape {tuple(shape)}, not {tuple(residual.shape)}.")
+        return leading, self._signals(residual.detach().cpu().reshape(-1, *shape))
+
+    def _signals(self, values: Tensor) -> Tensor:
+        return self._masked(self._layout(values).double())
+
+    def _masked(self, signals: Tensor) -> Tensor:
+        return signals if self._mask is None else signals.where(self._mask, 0.0)
+
+    def _energies(self, signals: Tensor) -> Energies:
+        """The energies of ``signals`` (R, samples, C, points), averaged over the samples: (R, C, B) and (R, C)."""
+        flat = signals.flatten(0, 2)
+        masks = None if self._mask is None else self._mask.flatten(0, 1)
+        # A diverged residual has no spectrum, and must not spoil the others of its batch.
+        finite = flat.sum(1).isfinite()
+        flat = flat if finite.all() else flat.where(finite[:, None], 0.0)
+        parts = [
+            self._splitter(flat[rows], None if masks is None else masks[rows % len(masks)].double())
+            for rows in torch.arange(len(flat)).split(max(1, _NUMBERS_AT_ONCE // self._splitter.work))
+        ]
+        bands, noise, trend = (torch.cat(part) for part in zip(*parts, strict=True))
+        bands[~finite], trend[~finite] = torch.nan, torch.nan
+        bands, noise, trend = (part.unflatten(0, signals.shape[:3]).mean(1) for part in (bands, noise, trend))
+        return Energies(bands, noise / signals.shape[1] ** 0.5, trend)
+
+
+def _output_weights(variance: Tensor) -> Tensor:
+    """What each output's energy is multiplied by before they are pooled, (C,)."""
+    varying = variance[variance > 0]
+    if not len(varying) or varying.max() <= _UNLIKE_SCALES**2 * varying.min():
+        return torch.ones_like(variance)
+    return 1 / variance.where(variance > 0, varying.max())
+
+
+def _checked(inputs: Tensor | None, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The target with zeros where it does not count, and the mask in its shape, both on the CPU."""
+    target = target.detach().cpu()
+    if not target.ndim or not target.numel() or target.is_complex():
+        raise UsageError("The target must be real, shaped (n, ...) and not empty. Split complex values in two.")
+    if inputs is not None and len(inputs) != len(target):
+        raise UsageError(f"There are {len(inputs)} inputs and {len(target)} targets. Give one target for each input.")
+    if mask is not None:
+        try:
+            mask = mask.detach().cpu().bool().expand(target.shape)
+        except RuntimeError as error:
+            raise UsageError(
+                f"A mask of shape {tuple(mask.shape)} does not broadcast to the target's {tuple(target.shape)}."
+            ) from error
+        if not mask.any():
+            raise UsageError("The mask keeps no element of the target. True marks those that count.")
+        target = target.where(mask, 0)
+    if not target.isfinite().all():
+        raise UsageError("The target holds NaN or infinity. Remove such rows, or leave them out with mask=.")
+    return target, mask

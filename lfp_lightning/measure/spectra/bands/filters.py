@@ -1,0 +1,53 @@
+"""Bands in many dimensions, where no Fourier series can be sampled: differences of Gaussian averages."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.measure.spectra.bands.splitter import Energies, Splitter, centre, edge_below
+
+# Each average is dense, 34 MB at this size. A larger set of points is represented by a fixed sample of them.
+MOST_POINTS = 2048
+_BANDS = 5
+# A Gaussian of width σ halves a wave of frequency √(2 ln 2) / σ.
+_HALVING = math.sqrt(2 * math.log(2))
+
+
+class FilterSplitter(Splitter):
+    """A band is what the Gaussian average that halves its upper edge keeps, less what that of its lower edge keeps.
+
+    The first band starts from the mean, and the last ends at the signal itself. These bands overlap more than those of
+    a Fourier series, and the one in which an average shrinks to the point itself holds everything finer.
+    """
+
+    name = "filter"
+
+    def __init__(self, points: Tensor, edges: Tensor | None = None) -> None:
+        self._rows = seeded_rows(len(points), MOST_POINTS)
+        self.work = len(points)
+        centred = points[self._rows] - points[self._rows].mean(0)
+        if edges is None:
+            radius = float(centred.square().sum(1).mean().sqrt())
+            edges = edge_below(_HALVING / radius) * 2.0 ** torch.arange(_BANDS + 1, dtype=torch.float64)
+        self.edges = edges
+        squared_distances = torch.cdist(centred, centred).square_().fill_diagonal_(0)
+        self._averages = []
+        for edge in edges[1:-1].tolist():
+            average = (squared_distances * (-0.5 * (edge / _HALVING) ** 2)).softmax(1)
+            if average.diagonal().mean() > 0.9:
+                break
+            self._averages.append(average)
+
+    def __call__(self, signals: Tensor, mask: Tensor | None = None) -> Energies:
+        mask = None if mask is None else mask[:, self._rows]
+        centred, mean = centre(signals[:, self._rows], mask)
+        bands = signals.new_zeros(len(signals), len(self.edges) - 1)
+        coarser = torch.zeros_like(centred)
+        for band, average in enumerate([*self._averages, None]):
+            finer = centred if average is None else centred @ average.T
+            if mask is not None and average is not None:
+                finer = finer / (mask @ average.T).clamp(min=1e-300) * mask
+            bands[:, band], coarser = (finer - coarser).square().mean(1), finer
+        return Energies(bands, torch.zeros_like(bands), mean.square())
