@@ -16,8 +16,9 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 import lfp_lightning.data
 import lfp_lightning.models  # noqa: F401
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction, LyapunovExponents
-from lfp_lightning.cli.parse_errors import one_line
+from lfp_lightning.cli.parse_errors import constructor_errors, one_line
 from lfp_lightning.cli.plugin_loading import make_plugins
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.runs.assembly import quiet_lightning
 from lfp_lightning.runs.config_file import CONFIG_FORMAT, read_config
 from lfp_lightning.runs.directory import CONFIG, find_checkpoint, run_dir_of
@@ -36,7 +37,7 @@ class FitSettings(LightningCLI):
     """The ``model`` and ``datamodule`` that the arguments describe, and the rest of the run. Nothing is trained.
 
     Raises:
-        ValueError: If the arguments are wrong, or the model cannot take the data.
+        UsageError: If the arguments are wrong, or the model cannot take the data.
     """
 
     def __init__(self, argv: list[str], *, prog: str = "lfp fit") -> None:
@@ -53,11 +54,10 @@ class FitSettings(LightningCLI):
                     run=False,
                     seed_everything_default=0,
                     save_config_callback=None,
-                    load_from_checkpoint_support=False,
                     parser_kwargs={"prog": prog, "description": description, "exit_on_error": False},
                 )
         except ArgumentError as error:
-            raise ValueError(f"{one_line(error).rstrip('.')}. `{prog} --help` lists the options.") from error
+            raise UsageError(f"{one_line(error).rstrip('.')}. `{prog} --help` lists the options.") from error
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--preset", type=Literal[PRESETS] | None, help="Settings to start from.")
@@ -93,9 +93,9 @@ class FitSettings(LightningCLI):
             [f"--config={json.dumps(base)}", *(a for a in arguments if "--print_config" not in a)]
         )
         if chosen.format_version > CONFIG_FORMAT:
-            raise ValueError(f"These settings are in format {chosen.format_version}. Upgrade lfp-lightning.")
+            raise UsageError(f"These settings are in format {chosen.format_version}. Upgrade lfp-lightning.")
         if chosen.preset is not None:
-            raise ValueError(f"A config file cannot name a preset. Pass --preset {chosen.preset} before --config.")
+            raise UsageError(f"A config file cannot name a preset. Pass --preset {chosen.preset} before --config.")
         for key in ("model", "data"):
             if base.get(key) and (chosen[key] is None or chosen[key].class_path != base[key]["class_path"]):
                 del base[key]
@@ -105,12 +105,19 @@ class FitSettings(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         if self.config.get("lr_scheduler") and not self.config.get("optimizer"):
-            raise ValueError("--lr_scheduler needs --optimizer too, such as --optimizer Adam --optimizer.lr 1e-3.")
+            raise UsageError("--lr_scheduler needs --optimizer too, such as --optimizer Adam --optimizer.lr 1e-3.")
         if self.config.get("optimizer") and "spawn" in str(self.config.trainer.strategy):
-            raise ValueError(
+            raise UsageError(
                 "Spawned workers would lose --optimizer. Use --trainer.strategy ddp, or --model.optimizer."
             )
 
+    def _add_instantiators(self) -> None:
+        """Lightning's would store the parser's settings in place of the model's own hyperparameters.
+
+        ``load_from_checkpoint_support=False`` does the same, but Lightning 2.5.1 does not have it.
+        """
+
+    @constructor_errors()
     def instantiate_classes(self) -> None:
         """Make the data first, and give the model its sizes and task."""
         settings = self.config
@@ -155,7 +162,7 @@ def _starting_point(argv: list[str]) -> tuple[str | None, dict[str, Any], list[s
     try:
         ours, arguments = parser.parse_known_args(argv)
     except argparse.ArgumentError as error:
-        raise ValueError(str(error)) from error
+        raise UsageError(str(error)) from error
     arguments += [f"--plugins+={plugin}" for plugin in ours.plugin]
 
     base: dict[str, Any] = {}
@@ -167,5 +174,5 @@ def _starting_point(argv: list[str]) -> tuple[str | None, dict[str, Any], list[s
         if not ours.preset and earlier_run and (earlier_run / CONFIG).is_file():
             base = {**read_config(earlier_run / CONFIG), "run_dir": None}
     if not base and not any(re.match(r"--model|--config|-c|-h|--(.*\.)?help", argument) for argument in arguments):
-        raise ValueError(f"Say what to train: --preset {'|'.join(PRESETS)}, --config FILE, or --model and --data.")
+        raise UsageError(f"Say what to train: --preset {'|'.join(PRESETS)}, --config FILE, or --model and --data.")
     return ours.preset, base, arguments

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     file, argv = (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else (None, argv)
     arguments, passed_on = _parser().parse_known_args(argv)
     if file is None and not (arguments.preset or passed_on):
-        raise ValueError("Say what to forecast: a CSV or NPZ file, --preset NAME, or --config FILE.")
+        raise ValueError("Say what to forecast: a table or an NPZ file, --preset NAME, or --config FILE.")
 
     from lfp_lightning.data import TableData
     from lfp_lightning.forecast import forecast
@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="lfp forecast",
         usage="lfp forecast (FILE | --preset NAME | --config FILE) [options]",
         description="Before any training: the step at which gradient descent learns each frequency of the data, the "
-        "largest stable learning rate, and the function that the network will end at. FILE is a CSV or NPZ file, and "
+        "largest stable learning rate, and the function that the network will end at. FILE is a table or NPZ file, and "
         "its network is a wide TwoLayerNet unless you name another.",
         epilog="The model and data take the options of `lfp fit`, such as --model.width 2048, --model MLP, "
         "--data.task classification or --config FILE. Every row of FILE is trained on; --data.test_fraction 0.2 holds "

@@ -1,6 +1,9 @@
 """jsonargparse's errors, cut down to their cause."""
 
 import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # It reports every branch of every union that it tried, and most of those are beside the point.
 _NOISE = re.compile(
@@ -19,3 +22,20 @@ def one_line(error: Exception) -> str:
     given = [line.removeprefix("Given value: ") for line in lines if line.startswith("Given value: ")]
     text = re.sub(r"<class '([\w.]+)'>", r"\1", causes)
     return f"{text} (given: {given[0]})" if given and not given[0].startswith(("Namespace", "NestedArg")) else text
+
+
+@contextmanager
+def constructor_errors() -> Iterator[None]:
+    """Raise what a class's constructor raised, in place of the parser's account of every type that it tried."""
+    try:
+        yield
+    except ValueError as wrapped:
+        error: BaseException = wrapped
+        while error.__cause__ is not None and _raised_by_parser(error):
+            error = error.__cause__
+        raise error from error.__cause__
+
+
+def _raised_by_parser(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals["__name__"].startswith("jsonargparse.")

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.loader import Batch, BatchLoader, BatchShards, Points
 
 Split = Literal["train", "val", "test"]
@@ -29,6 +30,7 @@ class SupervisedData(LightningDataModule, ABC):
         out_features: The number of target columns, or of classes.
         task: ``"regression"`` or ``"classification"``.
         frequencies: The target's frequencies in radians per input unit, where they are known.
+        time_unit: Where the only input is time, the seconds in one unit of it. Frequencies are then said as periods.
 
     Args:
         batch_size: Points per update over all ranks together, so that the number of devices does not change the
@@ -41,6 +43,7 @@ class SupervisedData(LightningDataModule, ABC):
     out_features: int = 1
     task: Literal["regression", "classification"] = "regression"
     frequencies: Frequencies | None = None
+    time_unit: float | None = None
 
     def __init__(self, *, batch_size: int | None = None, repeats: int | None = None, seed: int = 0) -> None:
         super().__init__()
@@ -62,7 +65,7 @@ class SupervisedData(LightningDataModule, ABC):
     def points(self, split: Split = "train") -> Batch:
         """All of a split's inputs and targets, ``(x, y)``, loaded on first use."""
         if split not in ("train", "val", "test"):
-            raise ValueError(f"split must be 'train', 'val' or 'test', not {split!r}.")
+            raise UsageError(f"split must be 'train', 'val' or 'test', not {split!r}.")
         if self._splits is None:
             self._splits = self.load()
         return self._splits.get(split, self._splits["test"])
@@ -74,7 +77,7 @@ class SupervisedData(LightningDataModule, ABC):
         size = len(self.points()[0])
         batch_size = min(self.batch_size or size, size)
         if self.trainer is not None and batch_size < self.trainer.world_size:
-            raise ValueError(
+            raise UsageError(
                 f"A batch of {batch_size} points cannot be shared by {self.trainer.world_size} ranks. "
                 "Use fewer devices, or more points in a batch."
             )
@@ -107,4 +110,4 @@ def require_positive(**counts: int | None) -> None:
     """Refuse any count that is given and below 1."""
     for name, count in counts.items():
         if count is not None and count < 1:
-            raise ValueError(f"{name} must be at least 1, not {count}.")
+            raise UsageError(f"{name} must be at least 1, not {count}.")

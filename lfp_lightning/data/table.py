@@ -1,19 +1,20 @@
-"""A user's own data, from a CSV or NPZ file."""
+"""A user's own data, from a table or an NPZ file."""
 
 import unicodedata
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from lfp_lightning.core.errors import UsageError
+from lfp_lightning.core.periods import SECONDS_IN
 from lfp_lightning.data.base import Frequencies, SupervisedData
-from lfp_lightning.data.csv_file import read_csv
 from lfp_lightning.data.loader import Batch
-from lfp_lightning.data.npz_file import read_npz
-from lfp_lightning.data.table_source import Table
+from lfp_lightning.data.tables.npz_file import read_npz
+from lfp_lightning.data.tables.pandas_file import read_sheet
+from lfp_lightning.data.tables.source import Table
 
 Columns = int | str | Sequence[int | str]
 
@@ -24,16 +25,18 @@ _SMALLEST_RELATIVE_RANGE = 1e-4
 
 
 class TableData(SupervisedData):
-    """One point per row of a CSV file, or of the arrays in an NPZ file. The file is read and checked at once.
+    """One point per row of a table, or of the arrays in an NPZ file. The file is read and checked at once.
 
     Attributes:
         feature_names: The input columns.
         target_names: The target columns.
         classes: For classification, the label behind each class number.
         scaling: With ``standardize``, each column's ``(mean, standard deviation)`` by name.
+        time_axes: For each input that holds dates or times, by name: the ``unit`` and ``start`` that it is counted in.
+        time_unit: Where time is the only input, the seconds in one unit of it as the network gets it.
 
     Args:
-        path: The file. Any name that does not end in ``.npz`` is read as text.
+        path: The file: CSV, which may be compressed, NPZ, a spreadsheet, Parquet, Feather, Stata or JSON.
         target: The target's columns, by name or position from 0, or its arrays. By default the last column, or ``y``.
         features: The inputs' columns or arrays. By default all other columns, or ``x``.
         task: ``"classification"`` takes the target's distinct values, text or whole numbers, as classes.
@@ -45,6 +48,7 @@ class TableData(SupervisedData):
         delimiter: What separates cells; by default found among comma, semicolon, tab, bar and spaces.
         decimal: The decimal mark; by default a comma only where the numbers leave no doubt.
         header: Whether the table starts with column names; by default whether its first row is text.
+        date_format: How dates are written, such as ``"%d/%m/%Y"``; by default any usual spelling that leaves no doubt.
         encoding: The text's encoding.
         max_gb: Refuse a file that would need more memory than this, in GB.
         **kwargs: ``repeats`` and ``seed``, as in :class:`SupervisedData`.
@@ -72,53 +76,62 @@ class TableData(SupervisedData):
         delimiter: str | None = None,
         decimal: Literal[".", ","] | None = None,
         header: bool | None = None,
+        date_format: str | None = None,
         encoding: str = "utf-8-sig",
         max_gb: float = 4.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(batch_size=None if batch_size == "auto" else batch_size, **kwargs)
         if task not in ("regression", "classification"):
-            raise ValueError(f"task must be 'regression' or 'classification', not {task!r}.")
+            raise UsageError(f"task must be 'regression' or 'classification', not {task!r}.")
         if not 0 <= test_fraction < 1:
-            raise ValueError(f"test_fraction must be at least 0 and below 1, not {test_fraction}.")
+            raise UsageError(f"test_fraction must be at least 0 and below 1, not {test_fraction}.")
         if delimiter is not None and len(delimiter) != 1:
-            raise ValueError(f"delimiter must be one character, not {delimiter!r}.")
+            raise UsageError(f"delimiter must be one character, not {delimiter!r}.")
         self.path = Path(path).expanduser()
         if not self.path.is_file():
             raise FileNotFoundError(f"There is no file {self.path}. Give the path of a CSV or NPZ file.")
-        if self.path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".npy"):
-            raise ValueError(f"{self.path} is neither CSV nor NPZ. Save the table in one of those formats.")
         self.task, self.test_fraction, self.standardize = task, test_fraction, standardize
         self.frequencies = frequencies
         self.classes: list[str] = []
         self.scaling: dict[str, tuple[float, float]] = {}
-        text = partial(read_csv, delimiter=delimiter, decimal=decimal, header=header, encoding=encoding)
-        self._read = partial(
-            read_npz if self.path.suffix.lower() == ".npz" else text,
-            self.path,
-            target=_listed(target),
-            features=_listed(features),
-            labels=task == "classification",
-            max_gb=max_gb,
-        )
+        self._columns: dict[str, Any] = {"target": _listed(target), "features": _listed(features)}
+        self._spelling: dict[str, Any] = {
+            "delimiter": delimiter,
+            "decimal": decimal,
+            "header": header,
+            "encoding": encoding,
+        }
+        self._date_format, self._max_gb = date_format, max_gb
         if len(self.points()[0]) > _LARGEST_FULL_BATCH and batch_size == "auto":
             self.batch_size = _MINI_BATCH
 
+    def _read(self) -> Table:
+        labels = self.task == "classification"
+        if self.path.suffix.lower() == ".npz":
+            return read_npz(self.path, **self._columns, labels=labels, max_gb=self._max_gb)
+        sheet = read_sheet(self.path, **self._spelling, max_gb=self._max_gb)
+        return sheet.table(**self._columns, labels=labels, date_format=self._date_format)
+
     def load(self) -> dict[str, Batch]:
         table = self._read()
+        self.time_axes = table.time_axes
         self.feature_names, self.target_names = table.feature_names, table.target_names
         self.input_shape = table.x.shape[1:]
         train = self._training_rows(table)
         inputs = table.x.reshape(len(table.x), -1)
         if not np.ptp(inputs[train], axis=0).any():
-            raise ValueError(f"{self.path}: every training row has the same inputs. Name other columns in features.")
+            raise UsageError(f"{self.path}: every training row has the same inputs. Name other columns in features.")
         for name, column in zip(self.target_names, table.y[train].T, strict=True):
             if (column == column[0]).all():
-                raise ValueError(
+                raise UsageError(
                     f"{self.path}: the target {name!r} is {column[0]} in every training row, so there is nothing to "
                     "learn. Name another column as target."
                 )
         x = self._floats(inputs, self.feature_names, train).reshape(table.x.shape)
+        if self.time_axes and len(self.feature_names) == 1:
+            ((name, axis),) = self.time_axes.items()
+            self.time_unit = SECONDS_IN[axis.unit] * self.scaling.get(name, (0.0, 1.0))[1]
         if self.task == "classification":
             y = self._class_numbers(table.y)
             self.out_features = len(self.classes)
@@ -131,7 +144,7 @@ class TableData(SupervisedData):
         rows = len(table.x)
         held_out = table.test_rows or round(self.test_fraction * rows)
         if rows - held_out < 2:
-            raise ValueError(f"{self.path} leaves {rows - held_out} of its {rows} rows to train on, and 2 are needed.")
+            raise UsageError(f"{self.path} leaves {rows - held_out} of its {rows} rows to train on, and 2 are needed.")
         order = np.arange(rows) if table.test_rows else np.random.default_rng(self.seed).permutation(rows)
         return order < rows - held_out
 
@@ -146,7 +159,7 @@ class TableData(SupervisedData):
             blurred = ((spread > 0) & (spread < _SMALLEST_RELATIVE_RANGE * size)) | (size > np.finfo(np.float32).max)
             if blurred.any():
                 column = blurred.argmax()
-                raise ValueError(
+                raise UsageError(
                     f"{self.path}: the column {names[column]!r} spans {spread[column]:.3g} at a size of "
                     f"{size[column]:.3g}, which float32 cannot resolve. Pass standardize=True."
                 )
@@ -154,11 +167,11 @@ class TableData(SupervisedData):
 
     def _class_numbers(self, labels: np.ndarray) -> torch.Tensor:
         if labels.shape[1] > 1:
-            raise ValueError(f"Classification takes one column of labels, and the target is {self.target_names}.")
+            raise UsageError(f"Classification takes one column of labels, and the target is {self.target_names}.")
         classes, numbers = np.unique(labels[:, 0], return_inverse=True)
         if classes.dtype.kind == "f":
             if (fractions := classes[classes % 1 != 0]).size:
-                raise ValueError(
+                raise UsageError(
                     f"{self.path}: the target {self.target_names[0]!r} holds {fractions[0]}, which is no class label. "
                     "Pass task='regression'."
                 )
@@ -174,15 +187,18 @@ class TableData(SupervisedData):
         for label in labels:
             word = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
             if len(word) > 1 and seen.setdefault(word, label) != label:
-                raise ValueError(
+                raise UsageError(
                     f"{self.path}: the target {self.target_names[0]!r} has both {seen[word]!r} and {label!r}. Spell "
                     "them alike if they are one class, and rename one if they are two."
                 )
 
     def __str__(self) -> str:
         goal = f"{len(self.classes)} classes of " if self.classes else ""
+        inputs = [
+            f"{name} (in {self.time_axes[name]})" if name in self.time_axes else name for name in self.feature_names
+        ]
         return (
-            f"{self.path}: {goal}{_shortened(self.target_names)} from {_shortened(self.feature_names)}; "
+            f"{self.path}: {goal}{_shortened(self.target_names)} from {_shortened(inputs)}; "
             f"{len(self.points()[0]):,} rows to train on and {len(self.points('test')[0]):,} held out"
         )
 

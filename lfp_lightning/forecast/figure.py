@@ -48,12 +48,13 @@ def _draw_errors(axes: Axes, forecast: "Forecast", axis_label: str) -> None:
         return
     last = max(forecast.max_steps if step is None else 4 * step for step in forecast.steps)
     grid = np.unique(np.geomspace(1, min(max(last, 10), forecast.max_steps), 200).round().astype(int)).tolist()
+    names = forecast.periods or forecast.labels
     styles = itertools.product(("-", "--", "-."), style.SERIES)
-    for label, errors, (dashes, colour) in zip(forecast.labels, forecast.errors(grid).T, itertools.cycle(styles)):
+    for label, errors, (dashes, colour) in zip(names, forecast.errors(grid).T, itertools.cycle(styles)):
         axes.loglog(grid, errors, dashes, color=colour, label=label)
     axes.axhline(forecast.threshold, color=style.REFERENCE, linestyle=":", label="threshold")
     axes.set_ylim(bottom=forecast.threshold / 100)
-    axes.legend(title=axis_label, loc="lower left")
+    axes.legend(title="period" if forecast.periods else axis_label, loc="lower left")
 
 
 def _draw_function(axes: Axes, forecast: "Forecast", steps: int | None) -> None:

@@ -144,6 +144,7 @@ def forecast(
         x=x,
         y=target,
         notes=notes,
+        time_unit=getattr(data, "time_unit", None),
         held_out=None if held_out is None else (held_out[0], target_values(held_out[1], outputs, loss)),
         _spectrum=spectrum,
         _model=linear,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.periods import period_text
 from lfp_lightning.forecast.course import Course
 from lfp_lightning.forecast.linear_model import LinearModel
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
@@ -36,6 +37,7 @@ class Forecast:
         y: Their targets, ``(n, outputs)``, one-hot for a classifier.
         held_out: Up to 400 test points ``(x, y)``, where the data is one of our data modules and has some.
         notes: The assumptions that the forecast rests on, and those that failed.
+        time_unit: The seconds in one unit of the input, where the data says that its only input is time.
     """
 
     method: str
@@ -51,6 +53,7 @@ class Forecast:
     y: Tensor
     held_out: tuple[Tensor, Tensor] | None
     notes: list[str]
+    time_unit: float | None = None
     _spectrum: TargetSpectrum
     _model: LinearModel
     _course: Course | None
@@ -64,6 +67,13 @@ class Forecast:
     def labels(self) -> list[str]:
         """Their names."""
         return self._spectrum.labels
+
+    @property
+    def periods(self) -> list[str] | None:
+        """Their periods, such as ``"12 months"``, where the only input is time."""
+        if self.time_unit is None:
+            return None
+        return [period_text(frequency, self.time_unit) for frequency in self.frequencies.flatten().tolist()]
 
     @property
     def converges(self) -> bool:
@@ -125,6 +135,7 @@ class Forecast:
             "points": len(self.x),
             "basis": self._spectrum.basis,
             "frequencies": [dict(zip(("label", "frequency", "amplitude", "step"), row, strict=True)) for row in rows],
+            "periods": self.periods,
             "notes": list(self.notes),
         }
 
@@ -140,13 +151,17 @@ class Forecast:
             f"Full-batch descent at learning rate {self.lr:.4g}{momentum}. {stable}: {self.max_lr:.4g}",
         ]
         if self.converges and self.labels:
-            table = [(self._spectrum.axis_label, "amplitude", f"steps to {100 * self.threshold:g}% error")]
+            table: list[tuple[str, ...]] = [
+                (self._spectrum.axis_label, "amplitude", f"steps to {100 * self.threshold:g}% error")
+            ]
             absent = self.errors([0])[0].isnan().tolist()
             for label, amplitude, step, missing in zip(
                 self.labels, self._amplitudes(), self.steps, absent, strict=True
             ):
                 never = "not in the target" if missing else f"over {self.max_steps:,}"
                 table.append((label, f"{amplitude:.3g}", never if step is None else f"{step:,}"))
+            if self.periods:
+                table = [(period, *row) for period, row in zip(["period", *self.periods], table, strict=True)]
             widths = [max(map(len, column)) for column in zip(*table, strict=True)]
             lines += ["  " + "   ".join(map(str.rjust, row, widths)) for row in table]
         if self.test_error is not None:

@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lfp_lightning.core.files import write_json
@@ -38,5 +39,8 @@ def _save_function(forecast: Forecast, path: Path, data: Any, steps: int | None)
         targets = getattr(data, "target_names", None) or [f"y{i}" for i in range(outputs.shape[1])]
     names = [*features, *targets]
     mean, deviation = inputs.new_tensor([getattr(data, "scaling", {}).get(name, (0.0, 1.0)) for name in names]).T
+    columns = dict(enumerate((torch.cat([inputs, outputs], 1) * deviation + mean).T.tolist()))
+    for name, axis in getattr(data, "time_axes", {}).items():
+        columns[names.index(name)] = axis.texts(np.array(columns[names.index(name)]))
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([names, *(torch.cat([inputs, outputs], 1) * deviation + mean).tolist()])
+        csv.writer(file).writerows([names, *zip(*columns.values(), strict=True)])

@@ -47,6 +47,28 @@ def test_a_csv_gives_the_function_in_its_own_units(options):
     assert table[:, 1] == pytest.approx(np.interp(table[:, 0], T, 10 + HEIGHT), abs=1e-3)
 
 
+@pytest.mark.parametrize("options", [[], ["--standardize"]])
+def test_a_monthly_series_is_forecast_with_its_periods_and_dates(options, capsys):
+    levels = (math.sin(math.pi * m / 6) + math.sin(math.pi * m / 24) for m in range(96))
+    rows = [f"{2000 + m // 12}-{m % 12 + 1:02},{level:.4f}" for m, level in enumerate(levels)]
+    Path("series.csv").write_text("\n".join(["Month,Level", *rows]))
+    assert forecast("series.csv", *options)["periods"] == ["4 years", "12 months"]
+    said = capsys.readouterr().out
+    assert "Month (in months since 2000-01-01)" in said
+    assert "12 months" in said
+    days = [line[:10] for line in Path("out/function.csv").read_text().splitlines()[1:]]
+    assert (days[0], days[-1], days) == ("2000-01-01", "2007-12-01", sorted(days))
+
+
+@pytest.mark.parametrize("command", ["forecast bad.csv", "fit --model MLP --data TableData --data.path bad.csv"])
+def test_a_refused_table_prints_its_cause_alone(command, capsys):
+    Path("bad.csv").write_text("t,y\n1,2\n2,\n3,4\n")
+    assert main(command.split()) == 2
+    cause = "bad.csv, line 3: the column 'y' has no value (1 of its 3 rows have none). Fill in or delete those rows."
+    said = capsys.readouterr().err.replace(f"{Path.cwd()}/", "")
+    assert said == f"lfp {command.split()[0]}: error: {cause}\n"
+
+
 def test_an_npz_with_classes_and_another_model():
     np.savez("points.npz", x=T[:, None] - math.pi, y=(np.sin(T) > 0).astype(int))
     words = "--model MLP --model.hidden [32] --data.task classification --frequencies 1 --max_steps 200"

@@ -37,6 +37,14 @@ SAME_TABLE = {
     "index column of pandas": ",t,u,y\n0,0.5,-1,2.25\n1,1.5,4,-3.5\n2,2.5,0,1e-2\n",
     "header of numpy.savetxt": "# " + CLEAN,
     "header of numpy.savetxt, with spaces": "# " + CLEAN.replace(",", " "),
+    "a title with a comma": "Wave tank, second run\n" + CLEAN,
+    "a title with as many commas as the table": "Wave tank, second run, 2024\nSmith, Jones, Wu\n" + CLEAN,
+    "a title with a quotation mark": 'The 12" tank\n' + CLEAN,
+    "a title with a date": "Exported,2024-01-05\n" + CLEAN,
+    "units in brackets": CLEAN.replace("y\n", "y\n[s],(m/s),-\n"),
+    "units as a comment": CLEAN.replace("y\n", "y\n# s,m/s,m\n"),
+    "index column that pandas saved twice": ",Unnamed: 0,t,u,y\n0,7,0.5,-1,2.25\n1,3,1.5,4,-3.5\n2,5,2.5,0,1e-2\n",
+    "empty column that pandas named": CLEAN.replace("\n", ",\n").replace("y,", "y,Unnamed: 3"),
     "typographic minus": CLEAN.replace(",-", ",−"),
 }
 
@@ -50,6 +58,48 @@ def test_a_table_reads_the_same_however_it_was_saved(form):
 
 def test_a_file_without_a_header_keeps_its_first_row():
     torch.testing.assert_close(torch.cat(table(CLEAN.partition("\n")[2]).points(), 1), torch.tensor(VALUES))
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "rows"),
+    [
+        ("0,1,2,label\n" + "0.5,1,2,cat\n0.7,3,4,dog\n" * 2, ["0", "1", "2"], 4),
+        ("0,1,2,label\n" + "0.5,1,2,0\n0.7,3,4,1\n" * 2, ["0", "1", "2"], 4),
+        (",0,1\n0,0.5,1\n1,0.7,0\n", ["0"], 2),
+        ("t,2020,label\n0.5,1,cat\n0.7,3,dog\n", ["t", "2020"], 2),
+        ("Tank, second run\nt,label\n0.5,cat\n0.7,dog\n", ["t"], 2),
+        ("Tank,2\nt,label\n0.5,0\n0.7,1\n", ["t"], 2),
+        ("0,1,cat\n1,0,dog\n1,1,cat\n0,0,dog\n", ["0", "1"], 4),
+    ],
+)
+def test_a_header_is_told_from_a_title_and_from_the_first_row(text, names, rows):
+    data = table(text, task="classification")
+    assert (data.feature_names, len(data.points()[0]), len(data.classes)) == (names, rows, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "values"),
+    [
+        ("x;y\n750;0,5\n1.000;1\n", {}, [750, 1000]),
+        ("x;y\n750;1\n1.000;2\n", {"decimal": ","}, [750, 1000]),
+        ("x;y\n750;1\n1.000;2\n", {"decimal": "."}, [750, 1]),
+        ("x;y\n1.000;1\n1.250,5;2\n", {}, [1000, 1250.5]),
+        ("x;y\n1.000;1\n2.000.000;2\n", {}, [1000, 2e6]),
+        ("x;y\n1\u202f000;1\n2'500;2\n", {}, [1000, 2500]),
+        ('x,y\n750,0.5\n"1,000",1\n', {}, [750, 1000]),
+        ("x,y\n1.000,1\n1.250,2\n", {}, [1, 1.25]),
+        ("x,y\n2,0.5\n1.125,2\n", {}, [2, 1.125]),
+    ],
+)
+def test_thousands_separators_are_read_where_the_file_shows_its_decimal_mark(text, options, values):
+    assert table(text, **options).points()[0].flatten().tolist() == values
+
+
+def test_a_thousands_separator_is_found_far_below_the_first_lines():
+    text = "x;y\n" + "".join(f"{i % 900};{i % 7}\n" for i in range(1500)) + "1.000;3\n"
+    with pytest.raises(ValueError, match=r"line 1502: the column 'x' holds '1.000', which is 1000 if"):
+        table(text)
+    assert table(text + "5;0,5\n").points()[0].max() == 1000
 
 
 def test_columns_are_chosen_by_name_or_position_and_the_others_are_not_checked():
@@ -79,6 +129,16 @@ def test_ambiguous_files_read_once_an_option_settles_them():
         ("x,y\n1,7\n1,8\n", {}, "same inputs"),
         ("x;y\n1,500;1\n2,250;2\n", {}, "line 2: the column 'x' holds '1,500'.*decimal=','"),
         ("0,1\n2,3\n4,5\n", {}, "line 1 could be column names or data"),
+        ("x;y\n750;1\n1.000;2\n", {}, "line 3: the column 'x' holds '1.000', which is 1000 if.*decimal=','"),
+        ("x\ty\n750\t0.5\n1.000\t2\n", {}, "line 3: the column 'x' holds '1.000', which is 1000 if"),
+        ("400,500,label\n" + "0.5,1,cat\n0.7,3,dog\n" * 2, {}, "line 1 could be column names or data"),
+        ("400,500,600\n0.5,0.1,0.2\n0.7,0.3,0.4\n", {}, "line 1 could be column names or data"),
+        ("1.5,abc,3\n2.5,1,4\n3.5,2,5\n", {}, "line 1 could be column names or data"),
+        ("NA,1\n2.5,4\n3.5,5\n4.5,6\n", {}, "line 1: the column '0' has no value"),
+        ("t,y\ns,m\n1,2\n3,4\n", {}, "lines 1 and 2 could both be the column names"),
+        ("Unnamed: 0,y\n0,2\n1,4\n", {}, "no column left for the inputs.*row index in features"),
+        ("name,y\na,2\nb,4\n", {}, "It is the only input. If it holds dates"),
+        ("Tank\nx,y\n1,2\n3,4,5,6\n6,7\n", {}, "line 4"),
         ("x,y\n1,2\n3,4,5\n6,7\n", {}, "line 3, has more than 2 cells"),
         ("x,y\n1,2\n3,4,5,6\n6,7\n", {}, "line 3"),
         ("x,y\n1,5,2,5\n3,5,4,5\n", {}, "no name for its column 3"),
@@ -152,10 +212,3 @@ def test_named_arrays_are_put_side_by_side():
 def test_bad_arrays_get_a_message_that_names_the_cause(contents, options, message):
     with pytest.raises(ValueError, match=message):
         arrays(options, **contents)
-
-
-@pytest.mark.parametrize(("name", "message"), [("data.npz", "damaged or no NPZ"), ("data.xlsx", "neither CSV nor")])
-def test_other_files_are_refused(name, message):
-    Path(name).write_text(CLEAN)
-    with pytest.raises(ValueError, match=message):
-        TableData(name)

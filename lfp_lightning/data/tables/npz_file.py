@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from lfp_lightning.data.table_source import Table, require_fits
+from lfp_lightning.core.errors import UsageError
+from lfp_lightning.data.tables.source import Table, require_fits
 
 
 def read_npz(
@@ -30,16 +31,16 @@ def read_npz(
             require_fits(path, sum(_size(path, archive, name) for name in wanted), max_gb)
             arrays = {name: npy.read_array(archive.open(f"{name}.npy")) for name in wanted}
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
-        raise ValueError(f"{path} is damaged or no NPZ file ({error}). Write it with numpy.savez.") from error
+        raise UsageError(f"{path} is damaged or no NPZ file ({error}). Write it with numpy.savez.") from error
 
     x, y = _pair(path, arrays, inputs, targets, labels)
     if not held_out:
         return Table(x, y, _column_names(inputs, x), _column_names(targets, y))
     if len(held_out) != 2:
-        raise ValueError(f"{path} has {held_out[0]} without its partner. Save both x_test and y_test, or neither.")
+        raise UsageError(f"{path} has {held_out[0]} without its partner. Save both x_test and y_test, or neither.")
     x_test, y_test = _pair(path, arrays, held_out[:1], held_out[1:], labels)
     if (x.shape[1:], y.shape[1:]) != (x_test.shape[1:], y_test.shape[1:]):
-        raise ValueError(
+        raise UsageError(
             f"{path} has training arrays of shapes {x.shape} and {y.shape}, and test arrays of shapes {x_test.shape} "
             f"and {y_test.shape}. They may differ only in their number of rows."
         )
@@ -52,7 +53,7 @@ def _choose(path: Path, names: list[str], wanted: Sequence[str | int] | None, ro
         [str(name) for name in wanted] if wanted else [n for n in names if n.lower() in (role, f"{role}_train")][:1]
     )
     if not chosen or not set(chosen) <= set(names):
-        raise ValueError(
+        raise UsageError(
             f"{path} has no array {next((name for name in chosen if name not in names), role)!r}. It holds "
             f"{', '.join(map(repr, names)) or 'none'}. Name the inputs in features and the targets in target."
         )
@@ -65,7 +66,7 @@ def _size(path: Path, archive: zipfile.ZipFile, name: str) -> int:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(file)
     if dtype.hasobject or not shape or not math.prod(shape):
-        raise ValueError(
+        raise UsageError(
             f"{path}: the array {name!r} has shape {shape} and type {dtype}. Save one row of numbers a point."
         )
     return math.prod(shape)
@@ -76,7 +77,7 @@ def _pair(
 ) -> tuple[np.ndarray, np.ndarray]:
     rows = {name: len(arrays[name]) for name in (*inputs, *targets)}
     if len(set(rows.values())) > 1:
-        raise ValueError(f"{path}: the arrays must have one row per point, and their numbers of rows are {rows}.")
+        raise UsageError(f"{path}: the arrays must have one row per point, and their numbers of rows are {rows}.")
     xs = [_numbers(path, name, arrays[name]) for name in inputs]
     ys = [arrays[n] if labels and arrays[n].dtype.kind == "U" else _numbers(path, n, arrays[n]) for n in targets]
     # A single array of inputs keeps its shape, so that images stay images.
@@ -89,13 +90,13 @@ def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
 
 def _numbers(path: Path, name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "biuf":
-        raise ValueError(
+        raise UsageError(
             f"{path}: the array {name!r} holds {array.dtype}, not real numbers. For targets that are class labels, "
             "pass task='classification'."
         )
     wrong = ~np.isfinite(array).reshape(len(array), -1).all(1)
     if wrong.any():
-        raise ValueError(
+        raise UsageError(
             f"{path}: the array {name!r} has a missing or infinite value at row {wrong.argmax()}, counting from 0 "
             f"({wrong.sum()} of its {len(array)} rows have one). Fill in or delete those rows."
         )
