@@ -35,9 +35,11 @@ def dense_energy(field, spacing, edges):
     coefficients = waves @ field.flatten()
     for side in range(field.ndim):
         ramp = waves @ index[:, side]
-        along = (cycles[:, side] > 0) & (np.abs(cycles).sum(1) == cycles[:, side])
-        slopes, weights = (coefficients[along] / ramp[along]).real, cycles[along, side] ** -0.5
-        coefficients = coefficients - ramp * min(slopes, key=lambda slope: weights @ np.abs(slopes - slope))
+        along = (cycles[:, side] > 0) & (np.abs(cycles).sum(1) == cycles[:, side]) & (cycles[:, side] <= 24)
+        slopes, weights = (coefficients[along] / ramp[along]).real, cycles[along, side] ** -0.75
+        median = min(slopes, key=lambda slope: weights @ np.abs(slopes - slope))
+        no_worse = sorted([0, 2 * np.polyfit(index[:, side], field.flatten(), 1)[0]])
+        coefficients = coefficients - ramp * np.clip(median, *no_worse)
     frequency = np.linalg.norm(2 * np.pi * cycles / (sizes * spacing), axis=1)
     assert frequency.max() < edges[-1] and np.sort(frequency)[1] >= edges[0]
     return np.histogram(frequency, edges.numpy(), weights=np.abs(coefficients) ** 2)[0]
@@ -124,6 +126,14 @@ def test_two_waves_and_a_tilt_are_told_apart(name):
     np.testing.assert_allclose(errors[:, both], [[0.1, 0.8], [1, 0], [0, 0]], atol=tolerance)
     assert bands.shares[both].tolist() == pytest.approx([0.5, 0.5], abs=0.1)
     assert bands.trend_error(2 - x.sum(1)).item() == pytest.approx(bands.total_error(2 - x.sum(1)).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("cycles", [9.5, 14.5, 30.5])
+def test_a_fast_wave_whose_ends_differ_is_no_tilt(cycles):
+    x = grid(256)[:, 0]
+    slow, fast = torch.sin(math.pi * x), torch.sin(cycles * math.pi * x)
+    bands = Bands(x, slow + fast)
+    assert bands.errors(fast)[0] < 0.1 and bands.trend_error(fast) < 0.1
 
 
 def test_edges_do_not_depend_on_the_sample():

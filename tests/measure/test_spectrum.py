@@ -152,3 +152,43 @@ def test_a_frequency_that_the_target_lacks_has_no_error():
 def test_bad_input(x, y, options, message):
     with pytest.raises(ValueError, match=message):
         TargetSpectrum(x, y, **options)
+
+
+@pytest.mark.parametrize("slope", [0, 10])
+def test_an_exact_fit_plus_a_tilt_has_no_error_at_any_wave(slope):
+    y = slope * LINE + LINE.sin() + 0.05 * (20 * LINE).sin()
+    spectrum = TargetSpectrum(LINE, y)
+    assert spectrum.labels == ["1", "20"]
+    assert spectrum.error(y + 0.3 * LINE).tolist() == pytest.approx([0, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("kept", [1.0, 0.8])
+def test_a_yearly_cycle_survives_rounded_dates_a_trend_and_missing_months(kept):
+    years = ((torch.arange(480).double() + 0.5) / 12)[normal(480).argsort()[: int(480 * kept)]]
+    spectrum = TargetSpectrum(years.round(decimals=3), 2 * years + 3 * torch.sin(2 * math.pi * years))
+    assert (spectrum.basis, spectrum.labels) == ("fft", ["6.28"])
+    assert spectrum.target.abs().item() == pytest.approx(1.5, rel=0.05)
+
+
+def test_an_image_with_holes_keeps_its_rings():
+    x = torch.cartesian_prod(LINE, LINE)[normal(48 * 48).argsort()[:2000]]
+    slow, fast = x[:, 0].sin(), (5 * x).sin().prod(1)
+    spectrum = TargetSpectrum(x, slow + fast)
+    assert spectrum.labels == ["1", "7"]
+    assert spectrum.error(slow + 0.4 * fast).tolist() == pytest.approx([0, 0.6], abs=0.02)
+
+
+@pytest.mark.parametrize("arrange", [lambda y: y, lambda y: y[..., None], lambda y: torch.stack([y, -y], 1)])
+def test_a_series_is_transformed_along_its_steps(arrange):
+    waves = [torch.sin(2 * math.pi * (torch.arange(48) + 50 * normal(32, 1)) / period) for period in (48, 12, 4)]
+    spectrum = TargetSpectrum(normal(32, 96), arrange(sum(waves)))
+    assert (2 * math.pi / spectrum.frequencies).tolist() == pytest.approx([48, 12, 4])
+    output = arrange(0.4 * waves[0] + 0.09 * waves[1] - 0.04 * waves[2])
+    assert spectrum.error(output.flatten(1)).tolist() == pytest.approx([0.6, 0.91, 1.04])
+
+
+def test_a_small_output_keeps_its_frequency_beside_a_large_one():
+    y = torch.stack([1e4 * LINE.sin(), (5 * LINE).sin()], 1)
+    spectrum = TargetSpectrum(LINE, y)
+    assert spectrum.labels == ["1", "5"]
+    assert spectrum.error(y * torch.tensor([1, 0])).tolist() == pytest.approx([0, 1], abs=1e-6)

@@ -1,9 +1,14 @@
 """Low and high frequencies without a direction: low = Gy and high = y − Gy, for a Gaussian average G."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.core.errors import UsageError
+from lfp_lightning.measure.spectra.axes import check_axes, find_axes
+from lfp_lightning.measure.spectra.scales import output_weights
 from lfp_lightning.measure.spectra.spectrum import as_rows
 
 # G is dense, 134 MB at this size. A larger set of points is represented by a fixed sample of them.
@@ -24,34 +29,80 @@ def _choose_variance(squared_distances: Tensor) -> float:
     return variance
 
 
+def _average(points: Tensor, variance: float | None) -> tuple[Tensor, float]:
+    points = points - points.mean(0)
+    squared_distances = torch.cdist(points, points).square_().fill_diagonal_(0)
+    variance = _choose_variance(squared_distances) if variance is None else variance
+    return squared_distances.div_(-2 * variance).softmax(1), variance
+
+
 class GaussianFilter:
     """G is exp(−‖xᵢ − xⱼ‖² / 2δ), with each row scaled to sum to one.
+
+    It averages over the inputs, or within each target where that is a series, an image or a volume.
 
     Args:
         x: Inputs, (n, ...).
         y: Targets, (n, ...), for :meth:`errors`.
-        variance: δ, in squared input units; by default chosen from the distances between the points.
+        variance: δ, in squared input units or elements; by default chosen from the distances between the points.
+        axes: The axes of ``y`` to average along, as in :class:`Bands`.
     """
 
-    def __init__(self, x: Tensor, y: Tensor | None = None, *, variance: float | None = None) -> None:
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        variance: float | None = None,
+        axes: int | Sequence[int] | None = None,
+    ) -> None:
+        self.axes: tuple[int, ...] = ()
+        if y is not None:
+            self.axes = find_axes(y.detach().cpu()) if axes is None else check_axes(axes, y.shape)
         self._rows = seeded_rows(len(x), MOST_POINTS)
-        points = as_rows(x[self._rows])
-        points = points - points.mean(0)
-        squared_distances = torch.cdist(points, points).square_().fill_diagonal_(0)
-        self.variance = _choose_variance(squared_distances) if variance is None else variance
-        self._average = squared_distances.div_(-2 * self.variance).softmax(1)
-        self._target = None if y is None else (as_rows(y), self.norms(y))
+        self._shape = y.shape[1:] if y is not None and self.axes else torch.Size([-1])
+        # Along each axis: the elements that are read, and their average.
+        self._averages: dict[int, tuple[Tensor, Tensor]] = {}
+        for axis in sorted(self.axes, key=lambda axis: -self._shape[axis - 1]):
+            elements = seeded_rows(self._shape[axis - 1], MOST_POINTS)
+            average, variance = _average(elements.double()[:, None], variance)
+            self._averages[axis] = (elements, average)
+        if not self.axes:
+            average, variance = _average(as_rows(x[self._rows]), variance)
+            self._averages[0] = (torch.arange(len(self._rows)), average)
+        self.variance = variance
+        self._target = None
+        if y is not None:
+            over, sample = (0, *self.axes), self._sample(y)
+            centred = sample - sample.mean(over, keepdim=True)
+            variances = centred.square().mean(over, keepdim=True)
+            scales = output_weights(variances.flatten()).sqrt().view_as(variances)
+            self._target = (sample, scales, self._norms(centred * scales))
+
+    def _sample(self, values: Tensor) -> Tensor:
+        sample = as_rows(values[self._rows]).view(len(self._rows), *self._shape)
+        for axis, (elements, _) in self._averages.items():
+            sample = sample if len(elements) == sample.shape[axis] else sample.index_select(axis, elements)
+        return sample
+
+    def _norms(self, sample: Tensor) -> Tensor:
+        low = sample
+        for axis, (_, average) in self._averages.items():
+            low = (low.movedim(axis, -1) @ average.T).movedim(-1, axis)
+        return torch.stack([low.norm(), (sample - low).norm()])
 
     def norms(self, values: Tensor) -> Tensor:
         """‖low‖ and ‖high‖ of ``values`` (n, ...)."""
-        rows = as_rows(values[self._rows])
-        low = self._average @ rows
-        return torch.stack([low.norm(), (rows - low).norm()])
+        return self._norms(self._sample(values))
 
     def errors(self, output: Tensor) -> tuple[float, float]:
-        """The relative errors of the low and of the high part of ``output`` (n, ...). NaN for a part that y lacks."""
+        """The errors of the low and of the high part of ``output`` (n, ...), relative to those of y about its mean.
+
+        NaN for a part that y lacks. Outputs of different scales count alike.
+        """
         if self._target is None:
-            raise ValueError("Errors are relative to a target. Pass y to GaussianFilter.")
-        y, sizes = self._target
-        low, high = (self.norms(as_rows(output) - y) / sizes).where(sizes > 1e-9 * sizes.sum(), torch.nan).tolist()
+            raise UsageError("Errors are relative to a target. Pass y to GaussianFilter.")
+        y, scales, sizes = self._target
+        ratios = self._norms((self._sample(output) - y) * scales) / sizes
+        low, high = ratios.where(sizes > 1e-9 * sizes.sum(), torch.nan).tolist()
         return low, high

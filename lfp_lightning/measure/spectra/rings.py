@@ -32,30 +32,40 @@ class _Rings(Basis):
 
 
 class GridBasis(_Rings):
-    """For inputs that fill a grid, as a coordinate network's do. On a line each band is one complex coefficient."""
+    """For inputs on a grid, as a coordinate network's are. On a line each band is one complex coefficient.
+
+    Holes count as zeros, and leak as noise.
+    """
 
     def __init__(self, lattice: Lattice) -> None:
         super().__init__(lattice.shape, lattice.spacings)
-        self._order = lattice.nodes.argsort()
+        self._nodes = lattice.nodes
         on_a_line = len(lattice.shape) == 1
         self.axis_label = f"{'frequency' if on_a_line else 'ring frequency'} (radians per input unit)"
         # The FFT counts phase from the first point, and the projection from the centre.
-        self._to_centre = torch.exp(0.5j * self.grid * lattice.spacings[0] * (lattice.size - 1))[:, None]
+        self._to_centre = torch.exp(1j * self.grid * lattice.spacings[0] * lattice.nodes.double().mean())[:, None]
+        repeats = lattice.nodes.unique(return_counts=True)[1].double() / len(lattice.nodes)
+        if (leak := float(repeats.square().sum()) - 1 / lattice.size) > 1e-9 / lattice.size:
+            self.noise_variance, self.noise_terms = torch.full_like(self.grid, leak), self._members[1:].double()
 
     def bands(self, values: Tensor) -> Tensor:
-        ordered = values[self._order]
+        size = math.prod(self._shape)
+        ordered = values.new_zeros(size, values.shape[1]).index_add_(0, self._nodes, values, alpha=size / len(values))
         if len(self._shape) == 1:
             return torch.fft.rfft(ordered, dim=0, norm="forward")[1:] * self._to_centre
         return self._ring_amplitudes(ordered.T.reshape(1, -1, *self._shape))
 
 
-class ImageBasis(_Rings):
-    """For targets that are themselves images (n, channels, height, width); the rings are averaged over the images."""
+class AxesBasis(_Rings):
+    """For targets that are themselves series, images or volumes of ``shape``; the rings are averaged over the samples.
 
-    axis_label = "ring frequency (radians per pixel)"
+    Its values are (n, channels × elements), with the elements running fastest.
+    """
 
-    def __init__(self, height: int, width: int) -> None:
-        super().__init__((height, width), (1.0, 1.0))
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__(shape, (1.0,) * len(shape))
+        element = {1: "step", 2: "pixel"}.get(len(shape), "voxel")
+        self.axis_label = f"{'ring ' * (len(shape) > 1)}frequency (radians per {element})"
 
     def bands(self, values: Tensor) -> Tensor:
         return self._ring_amplitudes(values.reshape(len(values), -1, *self._shape))

@@ -1,25 +1,32 @@
 """How well an output matches a target, frequency by frequency."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
+from lfp_lightning.measure.spectra.axes import check_axes, find_axes
+from lfp_lightning.measure.spectra.bands.boxes import GridBox, find_box
 from lfp_lightning.measure.spectra.basis import Basis
+from lfp_lightning.measure.spectra.detrending import Detrender
 from lfp_lightning.measure.spectra.fourier import FourierSum
 from lfp_lightning.measure.spectra.lattice import find_lattice
 from lfp_lightning.measure.spectra.peaks import peak_bands, significant_bands
 from lfp_lightning.measure.spectra.projection import ProjectionBasis, principal_direction
-from lfp_lightning.measure.spectra.rings import GridBasis, ImageBasis
+from lfp_lightning.measure.spectra.rings import AxesBasis, GridBasis
+from lfp_lightning.measure.spectra.scales import output_weights
 from lfp_lightning.measure.spectra.walsh import MOST_INPUTS, WalshBasis, cube_corners
 
 BasisName = Literal["auto", "projection", "fft", "walsh"]
 Frequencies = Sequence[float] | Sequence[Sequence[float]] | Tensor
 
-_SMALLEST_IMAGE_SIDE = 4
+# A grid with fewer of its nodes filled is read as scattered points.
+_LEAST_FILL = 1 / 16
 # A target coefficient this far below the target's spread is rounding, and no relative error can be formed with it.
 _ABSENT = 1e-6
+_FEWEST_TO_DETREND = 8
 
 
 def as_rows(values: Tensor) -> Tensor:
@@ -35,20 +42,23 @@ def check_basis_name(basis: str) -> None:
 class TargetSpectrum:
     """error(ξ) = ‖F_output(ξ) − F_target(ξ)‖ / ‖F_target(ξ)‖, on complex values, with the norm over outputs.
 
-    The target's mean is taken from both first. Everything that depends on the points and the target alone is done
-    once, here.
+    The target's mean is taken from both first. On a line, a grid or the target's own axes a dominant tilt goes too,
+    since it would leak into every frequency. Outputs of different scales count alike. Everything that depends on the
+    points and the target alone is done once, here.
 
     Args:
         x: Inputs, (n, ...).
-        y: Targets, (n, ...). Images (n, channels, height, width) are transformed over their pixels.
-        basis: ``"auto"`` takes ``"walsh"`` for Boolean inputs, ``"fft"`` for a whole grid or for image targets, and
+        y: Targets, (n, ...). Series, images and volumes are transformed along their own axes.
+        basis: ``"auto"`` takes ``"walsh"`` for Boolean inputs, ``"fft"`` for a grid or for such targets, and
             ``"projection"`` otherwise.
         frequencies: What to follow, in radians per input unit; by default the target's peaks. Vectors (K, d) are
             measured as they are. Scalars (K,) lie along ``direction``, or name rings or Walsh degrees in those bases.
         direction: The direction of the projection, (d,); by default the first principal direction.
+        axes: The axes of ``y`` to transform along, as in :class:`Bands`.
 
     Attributes:
         basis: The basis in use.
+        axes: The axes of ``y`` that were taken.
         frequencies: Those followed, (K,) or (K, d), named by ``labels``.
         target: The target's coefficients there, (K, outputs). A ring or a Walsh degree has an amplitude only.
         grid: All the frequencies of the basis, (G,), in the unit of ``axis_label``.
@@ -72,34 +82,48 @@ class TargetSpectrum:
         basis: BasisName = "auto",
         frequencies: Frequencies | None = None,
         direction: Sequence[float] | Tensor | None = None,
+        axes: int | Sequence[int] | None = None,
     ) -> None:
         check_basis_name(basis)
-        points, self._y = as_rows(x), as_rows(y)
+        self._shape = y.shape
+        if basis in ("projection", "walsh") or (basis == "auto" and direction is not None):
+            self.axes: tuple[int, ...] = ()
+        else:
+            self.axes = find_axes(y.detach().cpu()) if axes is None else check_axes(axes, y.shape)
+        sides = tuple(y.shape[axis] for axis in self.axes)
+        points, self._y = as_rows(x), self._channels_first(as_rows(y))
         _check_points(points, self._y)
         self.notes: list[str] = []
         wanted = None if frequencies is None else _as_frequencies(frequencies, points.shape[1])
         centred = points - points.mean(0)
         unit, remark = principal_direction(centred) if direction is None else (_as_unit(direction, centred), None)
         self.coordinate = points[:, 0] if points.shape[1] == 1 else centred @ unit
-        exact = None
-        if basis != "projection" and (basis != "auto" or direction is None):
-            exact = _exact_basis(basis, points, y.shape, radians_wanted=wanted is not None and wanted.ndim == 1)
+        exact: Basis | None = AxesBasis(sides) if sides else None
+        if not sides and basis != "projection" and (basis != "auto" or direction is None):
+            exact = _exact_basis(basis, points, radians_wanted=wanted is not None and wanted.ndim == 1)
         self._basis = exact or ProjectionBasis(centred @ unit, on_a_line=points.shape[1] == 1)
         self.notes += [remark] if remark and exact is None else []
         self.basis, self.axis_label, self.grid = self._basis.name, self._basis.axis_label, self._basis.grid
 
         # An image's mean is one number for each channel: what all the images share still has a spectrum.
-        self._pixels = y.shape[2:].numel() if isinstance(exact, ImageBasis) else 1
+        self._pixels = math.prod(sides)
         self._mean = self._mean_of(self._y)
-        centred_y = self._y - self._mean
-        self._spread = float(centred_y.norm()) / len(points) ** 0.5
+        self._scales = output_weights(self._mean_of((self._y - self._mean).square())[:: self._pixels]).sqrt()
+        self._spread = self._size(self._y - self._mean)
+        box = GridBox.of_shape(sides) if sides else find_box(points) if _has_ends(self._basis, points) else None
+        self._detrend = None if box is None else Detrender(box, self._y, along_outputs=bool(sides))
+        centred_y = self._level(self._y - self._mean)
+        self._leaking = self._size(centred_y)
         bands = self._basis.bands(centred_y)
-        self.grid_target = _norm(bands)
-        self._significant = significant_bands(self._basis, self.grid_target, centred_y)
+        self.grid_target = self._norm(bands)
+        self._significant = self.grid_target > _ABSENT * self._spread / self._pixels**0.5
+        if self._significant.any():
+            scaled = centred_y * self._scales.repeat_interleave(self._pixels)
+            self._significant &= significant_bands(self._basis, self.grid_target, scaled)
         self._direct: FourierSum | None = None
         if wanted is None:
             self._followed = peak_bands(self._basis, self.grid_target, self._significant)
-        elif wanted.ndim == 2 or exact is None or (isinstance(exact, GridBasis) and points.shape[1] == 1):
+        elif not sides and (wanted.ndim == 2 or exact is None or points.shape[1] == 1):
             along = (centred, wanted) if wanted.ndim == 2 else ((centred @ unit)[:, None], wanted[:, None])
             self._direct = FourierSum(*along)
         else:
@@ -113,17 +137,16 @@ class TargetSpectrum:
     def noise_floor(self) -> float | Tensor | None:
         if self._basis.noise_variance is None:
             return None
-        floor = self._spread * self._basis.noise_variance.sqrt()
+        floor = self._leaking * self._basis.noise_variance.sqrt()
         return floor if self.basis == "walsh" else float(floor[0])
 
     def coefficients(self, values: Tensor) -> Tensor:
         """The coefficients of ``values`` (n, ...) at ``frequencies``, (K, outputs), with no mean removed."""
-        return self._at_frequencies(self._rows(values))
+        return self._at_frequencies(self._level(self._rows(values)))
 
     def amplitudes(self, output: Tensor) -> Tensor:
         """The amplitude of ``output`` (n, ...) about its own mean, on the grid, (G,)."""
-        rows = self._rows(output)
-        return _norm(self._basis.bands(rows - self._mean_of(rows)))
+        return self._amplitudes(self._level(self._rows(output)))
 
     def relative_size(self, difference: Tensor) -> Tensor:
         """‖F_difference(ξ)‖ / ‖F_target(ξ)‖ at ``frequencies``, (K,). NaN where the target has nothing."""
@@ -131,7 +154,7 @@ class TargetSpectrum:
 
     def error(self, output: Tensor) -> Tensor:
         """The relative error of ``output`` (n, ...) at ``frequencies``, (K,)."""
-        return self.relative_size(self._rows(output) - self._y)
+        return self._relative(self._at_frequencies(self._level(self._rows(output) - self._y)))
 
     def compare(self, output: Tensor) -> dict[str, Any]:
         """Everything about one output.
@@ -143,15 +166,31 @@ class TargetSpectrum:
             CIFAR-10. The two grid curves, which exist to show that order, are therefore taken with the mean put right.
         """
         rows = self._rows(output)
-        residual = rows - self._y
-        offset = self._mean_of(residual)
+        offset = self._mean_of(rows - self._y)
+        rows, residual = self._level(rows), self._level(rows - self._y)
         return {
             "output": self._at_frequencies(rows - self._mean),
-            "error": self.relative_size(residual),
-            "mean_error": float(offset.norm()) / self._spread,
-            "grid_output": self.amplitudes(rows),
-            "grid_error": (self.amplitudes(residual) / self.grid_target).where(self._significant, torch.nan),
+            "error": self._relative(self._at_frequencies(residual)),
+            "mean_error": self._size(offset[None]) / self._spread,
+            "grid_output": self._amplitudes(rows),
+            "grid_error": (self._amplitudes(residual) / self.grid_target).where(self._significant, torch.nan),
         }
+
+    def _amplitudes(self, rows: Tensor) -> Tensor:
+        return self._norm(self._basis.bands(rows - self._mean_of(rows)))
+
+    def _norm(self, coefficients: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(coefficients * self._scales, dim=1)
+
+    def _size(self, rows: Tensor) -> float:
+        return float((rows * self._scales.repeat_interleave(self._pixels)).norm()) / len(rows) ** 0.5
+
+    def _level(self, rows: Tensor) -> Tensor:
+        return rows if self._detrend is None else self._detrend(rows)
+
+    def _channels_first(self, rows: Tensor) -> Tensor:
+        moved = rows.view(self._shape).movedim(self.axes, tuple(range(-len(self.axes), 0)))
+        return moved.reshape(rows.shape)
 
     def _mean_of(self, rows: Tensor) -> Tensor:
         return rows.mean(0).view(-1, self._pixels).mean(1).repeat_interleave(self._pixels)
@@ -162,7 +201,7 @@ class TargetSpectrum:
             raise ValueError(
                 f"Expected values shaped like the target, {tuple(self._y.shape)}, not {tuple(rows.shape)}."
             )
-        return rows
+        return self._channels_first(rows)
 
     def _at_frequencies(self, rows: Tensor, bands: Tensor | None = None) -> Tensor:
         if self._direct is not None:
@@ -170,8 +209,8 @@ class TargetSpectrum:
         return (self._basis.bands(rows) if bands is None else bands)[self._followed]
 
     def _relative(self, coefficients: Tensor) -> Tensor:
-        size = _norm(self.target)
-        return (_norm(coefficients) / size).where(size > _ABSENT * self._spread, torch.nan)
+        size = self._norm(self.target)
+        return (self._norm(coefficients) / size).where(size > _ABSENT * self._spread, torch.nan)
 
     def _make_labels(self) -> list[str]:
         if self.frequencies.ndim == 2:
@@ -186,15 +225,17 @@ class TargetSpectrum:
                 "Use more points, or pass frequencies=."
             )
         floor = self.noise_floor if isinstance(self.noise_floor, float) else _ABSENT * self._spread
-        if faint := [label for label, size in zip(self.labels, _norm(self.target), strict=True) if size <= floor]:
+        sizes = self._norm(self.target)
+        if faint := [label for label, size in zip(self.labels, sizes, strict=True) if size <= floor]:
             self.notes.append(
                 f"The target has nothing above the noise at frequency {', '.join(faint)}, so the relative error there "
                 "means little. Frequencies are in radians per input unit: sin 5x is at 5."
             )
 
 
-def _norm(coefficients: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(coefficients, dim=1)
+def _has_ends(basis: Basis, points: Tensor) -> bool:
+    """Whether the transform joins the domain's two ends, so that a tilt becomes a jump."""
+    return isinstance(basis, GridBasis) or (points.shape[1] == 1 and len(points.unique()) >= _FEWEST_TO_DETREND)
 
 
 def _check_points(points: Tensor, y: Tensor) -> None:
@@ -233,6 +274,7 @@ def _as_unit(direction: Sequence[float] | Tensor, centred: Tensor) -> Tensor:
 
 
 def _nearest_bands(basis: Basis, wanted: Tensor) -> Tensor:
+    wanted = wanted.norm(dim=1) if wanted.ndim == 2 else wanted
     distance, nearest = (wanted[:, None] - basis.grid).abs().min(1)
     if (distance > (0 if basis.name == "walsh" else basis.grid[0] / 2)).any():
         raise ValueError(
@@ -242,7 +284,7 @@ def _nearest_bands(basis: Basis, wanted: Tensor) -> Tensor:
     return nearest
 
 
-def _exact_basis(name: str, points: Tensor, target_shape: torch.Size, *, radians_wanted: bool) -> Basis | None:
+def _exact_basis(name: str, points: Tensor, *, radians_wanted: bool) -> Basis | None:
     """The Walsh or FFT basis where it applies. One that was asked for by name and does not apply is an error."""
     if name == "walsh" or (name == "auto" and not radians_wanted):
         if (corners := cube_corners(points)) is not None:
@@ -251,14 +293,12 @@ def _exact_basis(name: str, points: Tensor, target_shape: torch.Size, *, radians
             raise ValueError(
                 f"basis='walsh' needs 2 to {MOST_INPUTS} inputs that each take exactly two values. Use basis='auto'."
             )
-    if len(target_shape) == 4 and min(target_shape[2:]) >= _SMALLEST_IMAGE_SIDE:
-        return ImageBasis(*target_shape[2:])
     lattice = find_lattice(points)
-    if lattice is not None and lattice.complete:
+    if lattice is not None and len(points) >= _LEAST_FILL * lattice.size:
         return GridBasis(lattice)
     if name == "fft":
         raise ValueError(
-            "basis='fft' needs inputs that fill an evenly spaced grid, or targets that are images. "
+            "basis='fft' needs inputs on an evenly spaced grid, or targets that are series or images. "
             "Pass the whole grid as the probe, or use basis='projection'."
         )
     return None

@@ -11,13 +11,13 @@ from lfp_lightning.measure.spectra.bands.boxes import GridBox
 from lfp_lightning.measure.spectra.bands.layout import Layout, point_axes, splitter_for
 from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
 from lfp_lightning.measure.spectra.bands.splitter import Energies, NoBands, Splitter
+from lfp_lightning.measure.spectra.scales import output_weights
+from lfp_lightning.measure.spectra.units import Unit
 
 # A band is empty below this share of all the bands' energy, or of the mean square, where float32 rounding lies.
 _NEGLIGIBLE, _ROUNDING = 1e-5, 1e-12
 # How many standard deviations of sampling noise a band of the target must clear.
 _SIGNIFICANCE = 3.0
-# Outputs whose spreads differ by more than this are each divided by their own.
-_UNLIKE_SCALES = 3.0
 _NUMBERS_AT_ONCE = 1 << 22
 
 
@@ -40,7 +40,8 @@ class Bands:
             B is 0 where there is no spectrum: fewer than eight points, or neither inputs nor axes.
         axes: The axes that were taken.
         method: ``"grid"``, ``"scattered"``, ``"walsh"``, ``"filter"`` or ``"none"``.
-        lengths: The domain's sides in the unit of ``edges``, (d,); None unless it is a grid or a box.
+        layout: Arranges values as (samples, channels, points).
+        unit: Names the bands in the user's terms: ``unit.labels(edges.tolist())``.
         present: Whether the target has something in each band that clears the sampling noise, (B,).
         shares: Each band's part of the target's variance, (B,).
         spread: The target's standard deviation in each of its C outputs or channels, (C,).
@@ -68,11 +69,11 @@ class Bands:
             self.axes = check_axes(axes, target.shape)
         else:
             self.axes = like.axes if like is not None else () if leading > 1 else find_axes(target)
-        self._layout = Layout(target.shape, self.axes, leading, mask)
+        self.layout = Layout(target.shape, self.axes, leading, mask)
         self._splitter = self._choose_splitter(inputs, like)
         self.edges, self.method = self._splitter.edges, self._splitter.name
-        self.lengths = self._splitter.box.lengths if isinstance(self._splitter, SeriesSplitter) else None
-        self._mask = None if mask is None else self._layout(mask[None])[0]
+        self.unit: Unit = self._choose_unit() if like is None else like.unit
+        self._mask = None if mask is None else self.layout(mask[None])[0]
         if self._mask is not None and self._mask.all():
             self._mask = None
 
@@ -84,7 +85,7 @@ class Bands:
         self.spread = (self._variance / share).sqrt()
         rounding = _ROUNDING * signals.square().mean((0, 1, 3))
         self._variance = self._variance.where(self._variance > rounding, 0.0)
-        self._weights: Tensor = _output_weights(self._variance) if like is None else like._weights
+        self._weights: Tensor = output_weights(self._variance) if like is None else like._weights
         energies = self._energies(centred)
         self._target = energies.bands[0]
         self._present_in = self._clears(self._target, energies.noise[0], rounding[:, None])
@@ -130,13 +131,21 @@ class Bands:
 
     def _choose_splitter(self, inputs: Tensor | None, like: "Bands | None") -> Splitter:
         if self.axes:
-            return SeriesSplitter(GridBox.of_shape(tuple(self._layout.shape[axis] for axis in self.axes)))
+            return SeriesSplitter(GridBox.of_shape(tuple(self.layout.shape[axis] for axis in self.axes)))
         if inputs is None:
             return NoBands()
-        points = self._layout.points(inputs)
+        points = self.layout.points(inputs)
         if not points.isfinite().all():
             raise UsageError("The inputs hold NaN or infinity. Remove or fill such rows.")
         return splitter_for(points, None if like is None else like._splitter)
+
+    def _choose_unit(self) -> Unit:
+        if not isinstance(self._splitter, SeriesSplitter):
+            return Unit("degree" if self.method == "walsh" else "radians")
+        sides = self._splitter.box.lengths.tolist()
+        if len(sides) > 1 and self.method == "grid":
+            return Unit("cycles", max(sides), "image" if len(sides) == 2 else "volume")
+        return Unit("period" if self.axes else "radians", max(sides))
 
     def _clears(self, energy: Tensor, noise: Tensor, rounding: Tensor) -> Tensor:
         padded = torch.nn.functional.pad(energy, (1, 1))
@@ -151,14 +160,14 @@ class Bands:
         return (energy / variance).sqrt().where(variance > 0, torch.nan).reshape(leading + energy.shape[1:])
 
     def _split_leading(self, residual: Tensor) -> tuple[torch.Size, Tensor]:
-        shape = self._layout.shape
+        shape = self.layout.shape
         leading = residual.shape[: max(residual.ndim - len(shape), 0)]
         if residual.shape[len(leading) :] != shape:
             raise UsageError(f"A residual must end in the target's shape {tuple(shape)}, not {tuple(residual.shape)}.")
         return leading, self._signals(residual.detach().cpu().reshape(-1, *shape))
 
     def _signals(self, values: Tensor) -> Tensor:
-        return self._masked(self._layout(values).double())
+        return self._masked(self.layout(values).double())
 
     def _masked(self, signals: Tensor) -> Tensor:
         return signals if self._mask is None else signals.where(self._mask, 0.0)
@@ -178,14 +187,6 @@ class Bands:
         bands[~finite], trend[~finite] = torch.nan, torch.nan
         bands, noise, trend = (part.unflatten(0, signals.shape[:3]).mean(1) for part in (bands, noise, trend))
         return Energies(bands, noise / signals.shape[1] ** 0.5, trend)
-
-
-def _output_weights(variance: Tensor) -> Tensor:
-    """What each output's energy is multiplied by before they are pooled, (C,)."""
-    varying = variance[variance > 0]
-    if not len(varying) or varying.max() <= _UNLIKE_SCALES**2 * varying.min():
-        return torch.ones_like(variance)
-    return 1 / variance.where(variance > 0, varying.max())
 
 
 def _checked(inputs: Tensor | None, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

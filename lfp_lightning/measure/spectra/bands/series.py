@@ -13,6 +13,9 @@ _POINTS_A_FITTED_WAVE = 4
 # The ridge on the slowest and on the fastest fitted wave. Plain least squares would swing wildly inside a hole.
 _LEAST_RIDGE, _MOST_RIDGE = 1e-4, 0.05
 _LEAKAGE_OF_A_GUESSED_BOX = 0.02
+# Wave k votes on the tilt with weight k^-0.75, up to k = 24. The first five waves together are then outvoted, and so
+# are all those beyond the ninth, which would take a mismatch at the two ends for a tilt.
+_VOTE_DECAY, _VOTING_WAVES = 0.75, 24
 
 
 def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
@@ -29,9 +32,9 @@ def _power(coefficients: Tensor) -> Tensor:
 class SeriesSplitter(Splitter):
     """Sums the squared Fourier coefficients of a signal over each band of ‖ξ‖.
 
-    A series takes its box as periodic, so a tilt would leak into every band. Each wave along a side gives an estimate
-    of the tilt, and their weighted median is taken out first. Unlike a least-squares line, which finds a slope in
-    sin x, it leaves a sum of a few periodic waves as it is.
+    A series takes its box as periodic, so a tilt would leak into every band. Each slow wave along a side gives an
+    estimate of the tilt, and their weighted median is taken out first, as far as that adds no energy. Unlike a
+    least-squares line, which finds a slope in sin x, it leaves a sum of a few periodic waves as it is.
 
     Where points are missing, each wave leaks into all the others. So the slowest waves, which hold most of the energy,
     are fitted together by least squares. What remains leaks as white noise of a known level, which is subtracted.
@@ -54,9 +57,9 @@ class SeriesSplitter(Splitter):
         self._ramps = (box.positions - box.positions.mean(0)).T
         self._ramp_coefficients = self._coefficients(self._ramps)[0]
         # On a sample, a ramp's coefficients fall below the noise after about √P waves.
-        reach = math.inf if box.complete else max(8, count**0.5)
+        reach = _VOTING_WAVES if box.complete else min(max(8, count**0.5), _VOTING_WAVES)
         along = [(side > 0) & (side == radius) & (side <= reach) for side in cycles.T]
-        self._along = [(waves.nonzero()[:, 0], radius[waves].rsqrt()) for waves in along]
+        self._along = [(waves.nonzero()[:, 0], radius[waves] ** -_VOTE_DECAY) for waves in along]
 
     def _white_leak(self, weights: Tensor) -> Tensor:
         """The power that a signal of unit variance leaks to a distant wave, for each row of ``weights`` (S, P)."""
@@ -87,23 +90,25 @@ class SeriesSplitter(Splitter):
         variance = rest.square().sum(1) / (signals.shape[1] - len(self._fitted))
         return fit + self.box.analyse(rest) / kept, variance / kept
 
-    def _trend(self, signals: Tensor, mask: Tensor | None) -> Tensor:
-        """The mean and the tilt of ``signals`` at the points, (S, P)."""
+    def trend(self, signals: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean and the tilt of ``signals`` (S, P) at the points."""
         design = torch.cat([torch.ones_like(self._ramps[:1]), self._ramps])
         gram = design @ design.T if mask is None else torch.einsum("ip,jp,sp->sij", design, design, mask)
-        # Least squares goes first, so that adding a tilt changes no band, whatever the points.
-        trend = ((signals @ design.T)[:, None] @ torch.linalg.pinv(gram, hermitian=True))[:, 0] @ design
+        # Least squares goes first, so that a pure tilt leaves nothing, whatever the points.
+        line = ((signals @ design.T)[:, None] @ torch.linalg.pinv(gram, hermitian=True))[:, 0]
+        trend = line @ design
         coefficients = self._coefficients((signals - trend) if mask is None else (signals - trend) * mask)[0]
         for side, (waves, weights) in enumerate(self._along):
             ramp = self._ramp_coefficients[side : side + 1]
             if mask is not None:
                 ramp = self._coefficients(centre(self._ramps[side] * mask, mask)[0])[0]
             slopes = (coefficients[:, waves] / ramp[:, waves]).real.nan_to_num(0.0, 0.0, 0.0)
-            trend.addr_(_weighted_median(slopes, weights), self._ramps[side])
+            bound = line[:, side + 1].abs()
+            trend.addr_(_weighted_median(slopes, weights).clamp(-bound, bound), self._ramps[side])
         return trend
 
     def __call__(self, signals: Tensor, mask: Tensor | None = None) -> Energies:
-        trend = self._trend(signals, mask)
+        trend = self.trend(signals, mask)
         rest, level = signals - trend, self._noise_level
         share = signals.new_ones(1)
         if mask is not None:
