@@ -47,7 +47,9 @@ def test_images_are_averaged_over_their_pixels(channels_last):
     average = np.exp(-cdist(pixels, pixels, "sqeuclidean") / (2 * 2.5))
     average /= average.sum(1, keepdims=True)
     residual, centred = ((v).reshape(15, 120).T for v in (output - y, y - y.mean((0, 2, 3), keepdims=True)))
-    expected = [np.linalg.norm(part @ residual) / np.linalg.norm(part @ centred) for part in (average, np.eye(120) - average)]
+    expected = [
+        np.linalg.norm(part @ residual) / np.linalg.norm(part @ centred) for part in (average, np.eye(120) - average)
+    ]
     y, output = (torch.tensor(v).movedim(1, -1 if channels_last else 1) for v in (y, output))
     assert GaussianFilter(torch.zeros(5), y, variance=2.5).errors(output) == pytest.approx(expected)
 

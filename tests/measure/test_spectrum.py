@@ -166,7 +166,7 @@ def test_an_exact_fit_plus_a_tilt_has_no_error_at_any_wave(slope):
 def test_a_yearly_cycle_survives_rounded_dates_a_trend_and_missing_months(kept):
     years = ((torch.arange(480).double() + 0.5) / 12)[normal(480).argsort()[: int(480 * kept)]]
     spectrum = TargetSpectrum(years.round(decimals=3), 2 * years + 3 * torch.sin(2 * math.pi * years))
-    assert (spectrum.basis, spectrum.labels) == ("fft", ["6.28"])
+    assert (spectrum.basis, spectrum.frequencies.tolist()) == ("fft", pytest.approx([2 * math.pi], rel=0.005))
     assert spectrum.target.abs().item() == pytest.approx(1.5, rel=0.05)
 
 
