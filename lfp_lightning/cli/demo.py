@@ -7,8 +7,6 @@ if TYPE_CHECKING:
     from lfp_lightning.forecast import Forecast
     from lfp_lightning.record import Record
 
-_TOLERANCE = 0.02
-
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -23,6 +21,8 @@ def main(argv: list[str]) -> int:
     given = [f"--{key}={value}" for key, value in vars(parser.parse_args(argv)).items() if value is not None]
     print("A wide two-layer network learns sin x + sin 5x. Which wave comes first?\n", flush=True)
 
+    from pytorch_lightning.callbacks import LambdaCallback
+
     from lfp_lightning.cli.fit import fit
     from lfp_lightning.cli.fit_settings import FitSettings
     from lfp_lightning.forecast import forecast
@@ -30,29 +30,31 @@ def main(argv: list[str]) -> int:
     settings = FitSettings(["--preset=synthetic", "--trainer.devices=1", *given])
     expected = forecast(settings.model, settings.datamodule)
     print(f"{expected}\n")
+    # Not before training starts, since a new run begins with an empty context.
+    spectrum, stored = settings.config_init["spectrum"], _stored(expected)
+    attach = LambdaCallback(on_train_start=lambda *_: spectrum.context.update(expected=stored))
+    settings.config_init.trainer.callbacks = [attach]
     result = fit(settings, "demo")
     if result is not None:
-        print(f"\n{_comparison(expected, result.records['spectrum'])}")
+        print(f"\n{_table(result.records['spectrum'])}")
     return 0
 
 
-def _comparison(expected: "Forecast", spectrum: "Record") -> str:
+def _stored(expected: "Forecast") -> dict[str, object]:
+    """The forecast as the report reads it."""
     import torch
 
-    from lfp_lightning.measure.spectra.learning_times import learning_times
+    steps = torch.logspace(-0.05, 3.35, 69).long().unique()
+    return {"learned": expected.steps, "steps": steps, "error": expected.errors(steps.tolist())}
 
-    errors = torch.stack([reading["error"] for reading in spectrum.history])
-    measured = learning_times([reading["step"] for reading in spectrum.history], errors, expected.threshold)
+
+def _table(spectrum: "Record") -> str:
+    from lfp_lightning.report.expected import outcomes
+
+    verdicts = {True: "agrees", False: "DISAGREES", None: ""}
     rows = [("frequency", "forecast", "measured", "")]
-    for label, step, (before, reached) in zip(expected.labels, expected.steps, measured, strict=True):
-        forecast = "never" if step is None else f"{step:,}"
-        if reached is None:
-            rows.append((label, forecast, f"after {before:,}", ""))
-            continue
-        # A frequency is known to be learned only somewhere between two readings.
-        earliest = 0 if before is None else before + 1
-        agrees = step is not None and (1 - _TOLERANCE) * earliest <= step <= (1 + _TOLERANCE) * reached
-        span = f"{reached:,}" if earliest == reached else f"{earliest:,} to {reached:,}"
-        rows.append((label, forecast, span, "agrees" if agrees else "DISAGREES"))
-    table = [f"  {label:<12}{forecast:>9}{span:>18}   {verdict}".rstrip() for label, forecast, span, verdict in rows]
-    return "\n".join([f"Steps until the error falls to {expected.threshold:.0%}:", *table])
+    rows += [(o.label, o.forecast, o.measured, verdicts[o.agrees]) for o in outcomes(spectrum)]
+    table = [
+        f"  {label:<11}{forecast:<16}{measured:<32}{verdict}".rstrip() for label, forecast, measured, verdict in rows
+    ]
+    return "\n".join([f"When the error falls to {spectrum.context['threshold']:.0%}:", *table])

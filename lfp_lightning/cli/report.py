@@ -25,15 +25,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--pdf", action="store_true", help="also save each figure as a PDF, under figures/")
     arguments = parser.parse_args(argv)
 
-    from lfp_lightning.report import findings, save_figures, write_report
+    from lfp_lightning.report import describe, save_figures, write_report
 
     runs = _load(arguments.runs)
     directory = arguments.run_dir or _default_directory(arguments.runs)
     page = write_report(runs, directory / "report.html")
-    for run in runs:
-        print(f"{run.name}: {run.unfinished}" if run.unfinished else f"{run.name}:")
-        for finding in findings(run.records):
-            print(f"  - {finding.text}")
+    print(f"{describe(runs)}\n")
     print(f"Report: {page}")
     if arguments.pdf:
         print(f"Figures: {len(save_figures(runs, directory / 'figures'))} PDF files in {directory / 'figures'}")

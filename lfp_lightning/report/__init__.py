@@ -4,6 +4,18 @@ from lfp_lightning.report.finding import Finding
 from lfp_lightning.report.page import write_report
 from lfp_lightning.report.pictures import figures, save_figures
 from lfp_lightning.report.run import Run, load_run
+from lfp_lightning.report.text import describe
 from lfp_lightning.report.views import findings, summary, table
 
-__all__ = ["Finding", "Run", "figures", "findings", "load_run", "save_figures", "summary", "table", "write_report"]
+__all__ = [
+    "Finding",
+    "Run",
+    "describe",
+    "figures",
+    "findings",
+    "load_run",
+    "save_figures",
+    "summary",
+    "table",
+    "write_report",
+]

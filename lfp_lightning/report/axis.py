@@ -1,6 +1,7 @@
 """The axes of a chart, among them a logarithmic axis of steps that has room for step 0."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -112,6 +113,17 @@ class StepAxis:
             return np.arange(len(positions))
         wanted = np.linspace(positions[0], positions[-1], limit)
         return np.unique(np.searchsorted(positions, wanted, side="right") - 1)
+
+
+def quantity_and_unit(label: str) -> tuple[str, str]:
+    """The two parts of an axis's label, with the unit as it follows a number.
+
+    >>> quantity_and_unit("Error (%, log scale)"), quantity_and_unit("Period (steps)"), quantity_and_unit("Loss")
+    (('Error', '%'), ('Period', ' steps'), ('Loss', ''))
+    """
+    parts = re.fullmatch(r"(.*) \((.*?)(?:,? ?log scale)?\)", label)
+    quantity, unit = parts.groups() if parts else (label, "")
+    return quantity, unit if unit in ("", "%") else f" {unit}"
 
 
 def log_ticks(low: float, high: float) -> dict[float, str]:

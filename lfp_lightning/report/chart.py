@@ -13,7 +13,7 @@ import numpy as np
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
 from lfp_lightning.report.readings import Column, as_array
 
-Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots"]
+Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots", "rings"]
 _LARGEST = 1e36  # a diverging run passes this, and the page holds 32-bit floats
 _LABEL_CHARACTERS = 36
 _MARKED_UP_TO = 32  # points on a line that are few enough to show one by one
@@ -24,7 +24,8 @@ class Series:
     """One curve. Where ``y``, and perhaps ``x``, is a :class:`Column`, it moves with the report's slider.
 
     Attributes:
-        error: The half-width of a band around ``y``.
+        label: Its name in the legend. Curves that share a name get one entry.
+        band: The lower and the upper edge of a shaded band, at each ``x``.
         compared: The title under which a report on several runs overlays this curve from each, or None.
     """
 
@@ -33,7 +34,7 @@ class Series:
     y: Any
     color: str
     stroke: Stroke = "solid"
-    error: np.ndarray | None = None
+    band: tuple[np.ndarray, np.ndarray] | None = None
     compared: str | None = None
 
     @property
@@ -48,7 +49,7 @@ class Series:
     @property
     def marked(self) -> bool:
         """Whether each point gets a marker."""
-        return self.stroke == "dots" or len(self.at()[0]) <= _MARKED_UP_TO
+        return self.stroke in ("dots", "rings") or len(self.at()[0]) <= _MARKED_UP_TO
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class Chart:
         if len(frames) > 1 and fixed.size and (span := np.ptp(fixed)) and not axis.log:
             # The frames of a run that diverges must not flatten all the others to a line.
             moving = moving.clip(fixed.min() - 3 * span, fixed.max() + 3 * span)
-        bands = (s.y + sign * s.error for s in self.series if s.error is not None for sign in (-1, 1))
+        bands = (edge[edge > 0] if axis.log else edge for s in self.series for edge in s.band or ())
         others = [*bands, np.array([level.value for level in self.levels])] if side == "y" else []
         values = _finite([fixed, moving, *others])
         if not values.size:

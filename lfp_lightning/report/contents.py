@@ -1,13 +1,14 @@
 """What a report holds, whether it becomes a page or a folder of figures."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.report import training, views
+from lfp_lightning.report import expected, training, views
 from lfp_lightning.report.chart import Chart
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.run import Run
+from lfp_lightning.report.wording import probe_in_words
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,19 @@ class Section:
     heading: str
     findings: list[Finding]
     charts: list[Chart]
+    _: KW_ONLY
+    scores: Sequence[Score] = ()
+    data: str = ""  # what it was read on
     gloss: str = ""
     introduction: str = ""
     notes: Sequence[str] = ()
     picture: bytes | None = None
 
 
-def contents(runs: Run | Iterable[Run]) -> list[tuple[Run, list[Section]]]:
+Report = list[tuple[Run, list[Section]]]
+
+
+def contents(runs: Run | Iterable[Run]) -> Report:
     """Each run, under a distinct name, with its sections."""
     runs = [runs] if isinstance(runs, Run) else list(runs)
     if not runs or not all(isinstance(run, Run) for run in runs):
@@ -36,14 +43,34 @@ def contents(runs: Run | Iterable[Run]) -> list[tuple[Run, list[Section]]]:
 def _sections(run: Run) -> Iterator[Section]:
     if len({record.name for record in run.records}) < len(run.records):
         raise UsageError(f"Two diagnostics of {run.name} share a name. Give each its own with `name=`.")
+    for record in run.records:
+        if "expected" in record.context and record.history:
+            found, charts = [expected.finding(record)], [expected.chart(record)]
+            yield Section(f"{record.name}-expected", "Did the forecast come true?", found, charts)
+    everything = views.findings(run.records)
     for record in sorted(run.records, key=lambda record: [*views.VIEWS, record.kind].index(record.kind)):
-        view, notes = views.view_of(record), record.context.get("notes") or ()
+        view = views.view_of(record)
         several = sum(views.view_of(other) is view for other in run.records) > 1
-        heading = f"{view.question} ({record.name})" if view.question and several else view.question or record.name
-        found, charts, introduction = views.findings([record]), views.charts(record), view.introduction(record)
-        yield Section(record.name, heading, found, charts, view.gloss, introduction, notes, record.figure_png)
+        yield Section(
+            record.name,
+            f"{view.question} ({record.name})" if view.question and several else view.question or record.name,
+            [finding for finding in everything if _owner(finding, run) == record.name],
+            views.charts(record),
+            scores=list(view.scores(record)),
+            data=probe_in_words(record),
+            gloss=view.gloss,
+            introduction=view.introduction(record),
+            notes=record.context.get("notes") or (),
+            picture=record.figure_png,
+        )
     if run.metrics or run.curves:
-        yield Section("", "How well does it fit?", list(training.findings(run)), list(training.charts(run)))
+        found, charts = list(training.findings(run)), list(training.charts(run))
+        yield Section("", "How well does it fit?", found, charts, scores=list(training.scores(run)))
+
+
+def _owner(finding: Finding, run: Run) -> str:
+    """The longest name that starts its key, since a name may hold a slash itself."""
+    return max((record.name for record in run.records if finding.key.startswith(f"{record.name}/")), key=len)
 
 
 def distinct(names: Iterable[str]) -> list[str]:

@@ -22,6 +22,7 @@ _STROKES: dict[str, dict[str, Any]] = {
     "dashed": {"linewidth": 1.8, "markersize": 2.5, "linestyle": (0, (3, 3))},
     "dotted": {"linewidth": 1.8, "markersize": 2.5, "linestyle": ":"},
     "dots": {"markersize": 3.5, "linestyle": "none", "alpha": 0.7, "markeredgewidth": 0},
+    "rings": {"markersize": 5, "linestyle": "none", "markerfacecolor": "none", "markeredgewidth": 1},
 }
 _LEGEND_CHARACTERS = 88  # what fits on one line under a figure
 
@@ -94,7 +95,8 @@ def _set_ticks(drawn: DrawnAxis, axis: Axis | StepAxis) -> None:
 
 
 def _draw_curves(axes: Axes, chart: Chart) -> None:
-    legend = [(_draw_series(axes, chart, series), series.label) for series in chart.series if chart.shows(series)]
+    drawn = {series.label: _draw_series(axes, chart, series) for series in chart.series if chart.shows(series)}
+    legend = [(handle, label) for label, handle in drawn.items()]
     legend += [
         (axes.axhline(level.value, color=level.color, linestyle="--", linewidth=1.2, zorder=1.8), level.label)
         for level in chart.levels
@@ -118,8 +120,8 @@ def _draw_curves(axes: Axes, chart: Chart) -> None:
 
 def _draw_series(axes: Axes, chart: Chart, series: Series) -> Artist:
     x, y = chart.points(series)
-    if series.error is not None:
-        axes.fill_between(x, y - series.error, y + series.error, color=series.color, alpha=0.2, linewidth=0)
+    if series.band is not None:
+        axes.fill_between(x, *series.band, color=series.color, alpha=0.2, linewidth=0)
     return axes.plot(x, y, color=series.color, marker="o" if series.marked else "", **_STROKES[series.stroke])[0]
 
 

@@ -1,4 +1,4 @@
-"""One statement about a run."""
+"""What a view says of a run: a statement, and a figure to compare runs by."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -33,3 +33,26 @@ class Finding:
         """The same finding with ``name/`` before each key."""
         details = {f"{name}/{key}": value for key, value in self.details.items()}
         return replace(self, key=f"{name}/{self.key}", details=details)
+
+
+@dataclass(frozen=True)
+class Score:
+    """One row of the table that compares runs.
+
+    Attributes:
+        label: What it is, in words that name the data.
+        text: Its value as a reader should see it.
+        cost: The interval in which the value lies, signed so that lower is better; None where neither way is. A run
+            beats another only if their intervals do not meet.
+        held_out: Whether it was taken on held-out data, which decides the verdict.
+    """
+
+    label: str
+    text: str
+    cost: tuple[float, float] | None = None
+    held_out: bool = False
+
+
+def about(value: float) -> tuple[float, float]:
+    """The cost of an error or a loss: two that lie within 5% of each other count as a tie."""
+    return value - 0.025 * abs(value), value + 0.025 * abs(value)

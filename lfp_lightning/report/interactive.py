@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lfp_lightning.report import style
-from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks
+from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks, quantity_and_unit
 from lfp_lightning.report.chart import Chart, Heatmap, Level, Series
 from lfp_lightning.report.readings import Column
 
@@ -23,6 +23,7 @@ _STROKES: dict[str, Json] = {
     "dashed": {"line": {"width": 2.2, "dash": "7px,7px"}, "marker": {"size": 3.5}},
     "dotted": {"line": {"width": 2.2, "dash": "dot"}, "marker": {"size": 3.5}},
     "dots": {"mode": "markers", "marker": {"size": 5, "opacity": 0.7}},
+    "rings": {"mode": "markers", "marker": {"size": 7, "symbol": "circle-open"}},
 }
 _FEW = 10  # on a shorter range Plotly would put ticks between whole numbers
 _FRAME_POINTS = 1200
@@ -37,11 +38,11 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
 
     Returns:
         Also ``frames``, the moving traces at the latest reading up to each stop, each with its ``step``; and for an
-        axis of steps ``cursor``, the position of each stop on it.
+        axis of steps ``cursor``, the position of each stop on it. ``axes`` says how to number an axis after a zoom.
     """
     shown = _shown_steps(chart, stops)
     data = [_heatmap(chart, chart.heatmap)] if chart.heatmap else []
-    data += [_band(chart, series) for series in chart.series if series.error is not None]
+    data += [_band(chart, series) for series in chart.series if series.band is not None]
     curves = [series for series in chart.series if series.moves or chart.shows(series)]
     moving = {len(data) + index: series for index, series in enumerate(curves) if series.moves}
     data += [_trace(chart, series) for series in curves]
@@ -52,6 +53,7 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
             {"step": step, "traces": {index: _moving_part(chart, series, step) for index, series in moving.items()}}
             for step in shown
         ],
+        "axes": {"xaxis": _numbering(chart.x), "yaxis": _numbering(chart.y)},
         "cursor": chart.x.position(stops).tolist() if isinstance(chart.x, StepAxis) else None,
     }
 
@@ -59,6 +61,13 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
 def frame_bytes(chart: Chart) -> int:
     """What one more stop of the slider adds to the page."""
     return sum(len(json.dumps(_moving_part(chart, series))) for series in chart.series if series.moves)
+
+
+def _numbering(axis: Axis | StepAxis) -> Json:
+    if isinstance(axis, Axis):
+        return {"names": axis.names and [_text(name) for name in axis.names]}
+    zero_offset = float(axis.position(axis.first)) if axis.logarithmic else None
+    return {"steps": {"first": axis.first, "zeroOffset": zero_offset, "perEpoch": axis.steps_per_epoch}}
 
 
 def _shown_steps(chart: Chart, stops: Sequence[int]) -> list[int]:
@@ -70,7 +79,12 @@ def _shown_steps(chart: Chart, stops: Sequence[int]) -> list[int]:
 
 def _text(text: str) -> str:
     """Users' names are text: Plotly would otherwise render tags in them."""
-    return html.escape(text, quote=False).replace("\n", "<br>")
+    return html.escape(text, quote=False).replace("\n", "<br>").replace("%{", "%&#123;")
+
+
+def _hover(label: str, value: str) -> str:
+    quantity, unit = quantity_and_unit(label)
+    return f"{_text(quantity)}: {value}{_text(unit)}"
 
 
 def _packed(values: np.ndarray, dtype: str = "f4") -> Json:
@@ -123,31 +137,36 @@ def _trace(chart: Chart, series: Series) -> Json:
         "opacity": stroke.get("opacity", 1),
         "line": {**stroke.get("line", {}), "color": series.color},
         "marker": {**stroke["marker"], "color": series.color},
-        "hovertemplate": "%{y:.4~g} at %{x:.4~g}",
+        "meta": series.label,
     }
     if isinstance(chart.x, StepAxis):
-        trace |= {"customdata": _packed(x, "u4"), "hovertemplate": "%{y:.4~g} at step %{customdata:,}"}
-    return trace
+        trace["customdata"], where = _packed(x, "u4"), "Step %{customdata:,}"
+    elif chart.x.names:
+        trace["text"], where = [_text(chart.x.names[int(index)]) for index in x], _hover(chart.x.label, "%{text}")
+    else:
+        where = _hover(chart.x.label, "%{x:.4~g}")
+    value = _hover(chart.y.label, "%{y:.4~g}")
+    return trace | {"hovertemplate": f"<b>{_text(series.label)}</b><br>{value}<br>{where}<extra></extra>"}
 
 
 def _band(chart: Chart, series: Series) -> Json:
-    assert series.error is not None
+    assert series.band is not None
     kept, x, y = _drawn_points(chart, series)
-    error = series.error[kept]
-    x, y, error = (values[np.isfinite(y + error)] for values in (_positions(chart, x), y, error))
+    low, high = (edge[kept] for edge in series.band)
+    x, low, high = (values[np.isfinite(y + high - low)] for values in (_positions(chart, x), low, high))
     return {
         "x": _packed(np.concatenate([x, x[::-1]])),
-        "y": _packed(np.concatenate([y + error, (y - error)[::-1]])),
+        "y": _packed(np.concatenate([high, low[::-1]])),
         "mode": "none",
         "fill": "toself",
         "fillcolor": f"{series.color}33",
         "hoverinfo": "skip",
-        "showlegend": False,
     }
 
 
 def _heatmap(chart: Chart, heatmap: Heatmap) -> Json:
-    column = "step" if isinstance(chart.x, StepAxis) else "column"
+    column = "Step" if isinstance(chart.x, StepAxis) else _text(chart.x.label)
+    rows = [_hover(chart.y.label, _text(chart.y.names[int(r)]) if chart.y.names else f"{r:.4g}") for r in heatmap.rows]
     limits = dict(zip(("zmin", "zmax"), heatmap.limits, strict=True)) if heatmap.limits else {}
     return {
         "type": "heatmap",
@@ -157,7 +176,9 @@ def _heatmap(chart: Chart, heatmap: Heatmap) -> Json:
         "customdata": _packed(np.broadcast_to(heatmap.columns, heatmap.values.shape), "u4"),
         "colorscale": style.COLORMAP.capitalize(),
         "colorbar": {"title": {"text": _text(heatmap.label), "side": "right"}, "thickness": 12, "outlinewidth": 0},
-        "hovertemplate": "%{z:.3~g} at " + column + " %{customdata:,}<extra></extra>",
+        "hovertemplate": _hover(heatmap.label, "%{z:.3~g}")
+        + f"<br>%{{text}}<br>{column} %{{customdata:,}}<extra></extra>",
+        "rowText": rows,  # The page's script repeats it along each row.
         "hoverongaps": False,
         **limits,
     }
@@ -166,8 +187,7 @@ def _heatmap(chart: Chart, heatmap: Heatmap) -> Json:
 def _level(level: Level) -> Json:
     return {
         "type": "line",
-        "name": _text(level.label),
-        "showlegend": True,
+        "name": level.label,
         "xref": "paper",
         "x0": 0,
         "x1": 1,
@@ -184,7 +204,6 @@ def _axis(axis: Axis | StepAxis, label: str, limits: tuple[float, float] | None,
         "range": limits,
         "automargin": True,
         "showgrid": grid,
-        "gridcolor": style.GRID,
         "zeroline": False,
         "showline": True,
         "ticks": "outside",
@@ -211,10 +230,8 @@ def _layout(chart: Chart, frames: Sequence[int]) -> Json:
         "xaxis": _axis(chart.x, chart.x.label, chart.limits("x", frames), grid=chart.heatmap is None),
         "yaxis": _axis(chart.y, chart.y_label, chart.limits("y", frames), grid=chart.heatmap is None),
         "shapes": [_level(level) for level in chart.levels],
-        "showlegend": chart.heatmap is None,
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
-        "margin": {"l": 10, "r": 10, "t": 36, "b": 10},
-        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#222222"},
-        "hoverlabel": {"namelength": -1},
-        "uirevision": "keep the reader's zoom while the slider moves",
+        "showlegend": False,  # The page has its own, which wraps like text and lies clear of the tool bar.
+        "margin": {"l": 10, "r": 10, "t": 26, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 12},
+        "uirevision": "keep the reader's tool while the slider moves",
     }

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import cycle, product
+from itertools import cycle
 
 import numpy as np
 
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import StepAxis
 from lfp_lightning.report.chart import Chart, Series, Stroke
-from lfp_lightning.report.contents import Section
-from lfp_lightning.report.run import Run
+from lfp_lightning.report.contents import Report
 
-_STROKES: tuple[Stroke, ...] = ("solid", "dashed", "dotted")
+# Each lets the earlier ones show through, so that equal runs all stay visible.
+_STROKES: tuple[Stroke, ...] = ("wide", "dashed", "thin", "dotted", "solid")
 
 
-def overlays(runs: list[tuple[Run, list[Section]]]) -> Iterator[Chart]:
+def overlays(runs: Report) -> Iterator[Chart]:
     """One chart per curve that two or more runs have."""
     shared: dict[tuple[str, str], list[tuple[Chart, Series]]] = {}
-    for (run, sections), (stroke, color) in zip(runs, cycle(product(_STROKES, style.SERIES))):
+    for (run, sections), stroke, color in zip(runs, cycle(_STROKES), cycle(style.SERIES)):
         for name, chart in ((section.name, chart) for section in sections for chart in section.charts):
             for series in chart.series:
                 if series.compared and chart.shows(series):
@@ -34,7 +34,7 @@ def overlays(runs: list[tuple[Run, list[Section]]]) -> Iterator[Chart]:
             chart,
             key=f"{section}-{title}",
             title=title,
-            caption=f"From {section or 'the log of the model'}, one curve per run.",
+            caption=f"From {section}, one curve per run." if section else "As each model logged it.",
             x=StepAxis.over(np.concatenate([series.x for series in curves])),
             series=curves,
             levels=[level for level in chart.levels if all(level in other.levels for other, _ in found)],

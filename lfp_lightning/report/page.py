@@ -8,12 +8,14 @@ import numpy as np
 
 from lfp_lightning import __version__
 from lfp_lightning.core.files import write_text
-from lfp_lightning.report import interactive, side_by_side
+from lfp_lightning.report import interactive, side_by_side, style
 from lfp_lightning.report.axis import StepAxis
 from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.contents import contents
+from lfp_lightning.report.opening import opening, warnings
 from lfp_lightning.report.overlays import overlays
 from lfp_lightning.report.run import Run
+from lfp_lightning.report.verdict import verdict
 
 _FRAME_BYTES = 2_500_000  # for all that moves; Plotly itself takes under 5 MB
 _MOST_STOPS = 150
@@ -42,7 +44,11 @@ def write_report(runs: Run | Iterable[Run], path: str | Path) -> Path:
     page = environment.get_template("page.html").render(
         runs=report,
         overlays=list(overlays(report)),
-        tables=side_by_side.tables(runs) if len(runs) > 1 else {},
+        table=side_by_side.table(report) if len(runs) > 1 else {},
+        verdict=verdict(report) if len(runs) > 1 else [],
+        opening=opening,
+        warnings=warnings,
+        on_dark=style.ON_DARK,
         stops=stops,
         stop_labels=_stop_labels(runs, stops),
         plotly=get_plotlyjs(),

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -135,6 +136,14 @@ def split_of(metric: str) -> int:
     return next((index for index, split in enumerate(("train", "val", "test")) if split in metric.lower()), 3)
 
 
+def names_accuracy(metric: str) -> bool:
+    """
+    >>> [names_accuracy(name) for name in ("val_acc", "MulticlassAccuracy", "acc1", "acceleration", "acc_loss")]
+    [True, True, True, False, False]
+    """
+    return "loss" not in metric.lower() and bool(re.search(r"accuracy|(?<![a-z])acc(?![a-z])", metric.lower()))
+
+
 def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     if not path.exists() or not path.stat().st_size:
         return {}
@@ -147,7 +156,7 @@ def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarra
         raise UsageError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
     curves = {}
     for name in sorted(rows.columns, key=split_of) if "step" in rows else ():
-        if ("loss" in name.lower() or "acc" in name.lower()) and name.split("/")[0] not in diagnostics:
+        if ("loss" in name.lower() or names_accuracy(name)) and name.split("/")[0] not in diagnostics:
             logged = rows[["step", name]].dropna().apply(pd.to_numeric, errors="coerce").dropna(subset="step")
             logged = logged.drop_duplicates("step", keep="last").sort_values("step")
             if len(logged):

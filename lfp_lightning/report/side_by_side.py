@@ -1,39 +1,71 @@
 """The table that compares runs: the settings in which they differ, and what came of them."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from lfp_lightning.core.errors import UsageError
+from lfp_lightning.report import training
+from lfp_lightning.report.contents import Report
+from lfp_lightning.report.finding import Score
 from lfp_lightning.report.run import Run
-from lfp_lightning.report.views import summary
-from lfp_lightning.report.wording import number
 
-_ABSENT = "–"
-
-Rows = dict[str, list[str]]
+_ABSENT = Score("", "–")
 
 
-def tables(runs: Sequence[Run]) -> dict[str, Rows]:
-    values = [{**run.metrics, **summary(run.records)} for run in runs]
-    results = [{key: v if isinstance(v, str) else number(v) for key, v in run.items()} for run in values]
-    return {"Settings that differ": _differing_settings(runs), "Results": _rows(results)}
+@dataclass(frozen=True)
+class Row:
+    """One score of every run. ``best`` holds the indices of those that no other beats, unless that is all of them."""
+
+    label: str
+    scores: list[Score]
+    best: Sequence[int] = ()
 
 
-def _differing_settings(runs: Sequence[Run]) -> Rows:
+def table(report: Report) -> dict[str, list[Row]]:
+    """The rows under each heading."""
+    runs = [run for run, _ in report]
+    groups = {"Settings that differ": differing_settings(runs), **results(report)}
+    return {heading: rows for heading, rows in groups.items() if rows}
+
+
+def results(report: Report) -> dict[str, list[Row]]:
+    """Each section's scores. A run that diverged is not ranked: its last good reading says nothing of its end."""
+    ranked = [index for index, (run, _) in enumerate(report) if not training.diverged(run)]
+    found: dict[str, dict[str, list[Score]]] = {}
+    for index, (_, sections) in enumerate(report):
+        for section in sorted(sections, key=lambda section: section.name != ""):
+            for score in section.scores:
+                found.setdefault(section.heading, {}).setdefault(score.label, [_ABSENT] * len(report))[index] = score
+    return {
+        heading: [Row(label, scores, _best(scores, ranked)) for label, scores in rows.items()]
+        for heading, rows in found.items()
+    }
+
+
+def _best(scores: list[Score], ranked: list[int]) -> list[int]:
+    costs = {index: cost for index in ranked if (cost := scores[index].cost) and not math.isnan(sum(cost))}
+    if len(costs) < len(ranked):
+        return []
+    best = [index for index, (low, _) in costs.items() if not any(high < low for _, high in costs.values())]
+    return best if len(best) < len(ranked) else []
+
+
+def differing_settings(runs: Sequence[Run]) -> list[Row]:
     """Empty unless every run has a configuration."""
     import yaml
 
     if any(run.config is None for run in runs):
-        return {}
+        return []
     try:
         # This loader leaves every value as it was typed.
         settings = [dict(_flat(yaml.load(run.config or "", yaml.BaseLoader))) for run in runs]
     except yaml.YAMLError as error:
-        raise ValueError(f"A run's config.yaml is damaged. Mend or remove it. {error}") from error
-    return {key: row for key, row in _rows(settings).items() if len(set(row)) > 1 and key != "run_dir"}
-
-
-def _rows(runs: Sequence[dict[str, str]]) -> Rows:
-    return {key: [run.get(key, _ABSENT) for run in runs] for key in sorted({key for run in runs for key in run})}
+        raise UsageError(f"A run's config.yaml is damaged. Mend or remove it. {error}") from error
+    keys = sorted({key for run in settings for key in run} - {"run_dir"})
+    rows = (Row(key, [Score(key, run[key]) if key in run else _ABSENT for run in settings]) for key in keys)
+    return [row for row in rows if len(set(row.scores)) > 1]
 
 
 def _flat(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:

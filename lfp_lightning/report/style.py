@@ -13,6 +13,7 @@ REFERENCE = "#999999"  # floors, thresholds, controls
 SERIES = ("#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#882255", "#999933")
 COLORMAP = "viridis"
 GRID = "#E5E5E5"
+ON_DARK = {TARGET: "#F2F2F2", PREDICTION: "#4C8DFF", "#882255": "#C2377F"}  # for those that a dark page would swallow
 
 
 def new_figure(width: float = 6.4, height: float = 4.0) -> "Figure":

@@ -1,6 +1,7 @@
-"""Charts and findings from the losses and accuracies that a model logs itself."""
+"""Charts, findings and scores from the losses and accuracies that a model logs itself."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,27 +9,56 @@ import numpy as np
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Series
-from lfp_lightning.report.finding import DIVERGED, Finding
+from lfp_lightning.report.finding import DIVERGED, Finding, Score, about
 from lfp_lightning.report.readings import wants_log_scale
-from lfp_lightning.report.run import Run, split_of
-from lfp_lightning.report.wording import listed, number, percent
+from lfp_lightning.report.run import Run, names_accuracy, split_of
+from lfp_lightning.report.wording import capitalised, listed, number, percent
 
 _OVERFITTING = 0.2  # training accuracy above held-out accuracy
+_TIED_ACCURACY = 0.01
+
+
+def _percent_per_unit(run: Run, name: str) -> int:
+    """100 for an accuracy that is logged as a fraction, and 1 for one that is logged in percent."""
+    values = run.curves[name][1] if name in run.curves else np.array(run.metrics[name])
+    return 1 if (values > 1).any() else 100
+
+
+def _accuracies(run: Run) -> dict[str, float]:
+    """The last of each, as a fraction."""
+    return {name: v * _percent_per_unit(run, name) / 100 for name, v in run.metrics.items() if names_accuracy(name)}
+
+
+def _losses(run: Run) -> dict[str, float]:
+    return {name: value for name, value in run.metrics.items() if not names_accuracy(name)}
+
+
+def _in_words(name: str) -> str:
+    """The usual names spelled out. Any other is the user's own, and stays."""
+    if not re.fullmatch(r"(train|val|test)[/_](loss|acc|accuracy)", name):
+        return name
+    return f"{('training', 'validation', 'test')[split_of(name)]} {'accuracy' if names_accuracy(name) else 'loss'}"
+
+
+def _label(name: str) -> str:
+    return name if _in_words(name) == name else capitalised(_in_words(name))
 
 
 def charts(run: Run) -> Iterator[Chart]:
-    for key, word, scale in (("loss", "loss", 1), ("accuracy", "acc", 100)):
-        curves = [(name, *curve) for name, curve in run.curves.items() if word in name.lower()]
+    for key in ("loss", "accuracy"):
+        accuracy = key == "accuracy"
+        curves = [(name, *curve) for name, curve in run.curves.items() if names_accuracy(name) == accuracy]
         splits = [split_of(name) for name, _, _ in curves]
         # A split keeps its colour from chart to chart, unless two curves would share it.
         colors = [style.SERIES[split] for split in splits] if len(set(splits)) == len(splits) else style.SERIES
-        series = [
-            Series(name, steps, scale * values, color, compared=name)
-            for (name, steps, values), color in zip(curves, colors, strict=False)
-        ]
+        series = []
+        for (name, steps, values), color in zip(curves, colors, strict=False):
+            label = _label(name)
+            scale = _percent_per_unit(run, name) if accuracy else 1
+            series.append(Series(label, steps, scale * values, color, compared=label))
         if not series:
             continue
-        if key == "accuracy":
+        if accuracy:
             y = Axis("Accuracy (%)", limits=(-3, 103))
         elif wants_log_scale(np.concatenate([values[values != 0] for _, _, values in curves])):
             y = Axis("Loss (log scale)", log=True)
@@ -41,18 +71,32 @@ def charts(run: Run) -> Iterator[Chart]:
 
 
 def findings(run: Run) -> Iterator[Finding]:
-    accuracies = {name: value for name, value in run.metrics.items() if "acc" in name.lower()}
-    if accuracies:
+    if losses := _losses(run):
+        text = listed([f"{_in_words(name)} {number(value)}" for name, value in losses.items()])
+        yield Finding(
+            "loss", f"Last logged: {text}.", [*losses.values()][-1], advice=DIVERGED if diverged(run) else None
+        )
+    if accuracies := _accuracies(run):
         trained = [value for name, value in accuracies.items() if split_of(name) == 0]
         held_out = [value for name, value in accuracies.items() if split_of(name) in (1, 2)]
         advice = None
         if trained and held_out and (lead := trained[-1] - held_out[-1]) > _OVERFITTING:
             advice = f"Try more training data: held-out accuracy is {100 * lead:.0f} points below training accuracy."
-        text = listed([f"{name} {percent(value)}" for name, value in accuracies.items()])
-        yield Finding("accuracy", f"Last logged: {text}.", list(accuracies.values())[-1], advice=advice)
-    losses = {name: value for name, value in run.metrics.items() if name not in accuracies}
-    if losses:
-        diverged = not all(map(math.isfinite, losses.values()))
-        text = listed([f"{name} {number(value)}" for name, value in losses.items()])
-        advice = DIVERGED if diverged else None
-        yield Finding("loss", f"Last logged: {text}.", list(losses.values())[-1], advice=advice)
+        text = listed([f"{_in_words(name)} {percent(value)}" for name, value in accuracies.items()])
+        yield Finding("accuracy", f"Last logged: {text}.", [*accuracies.values()][-1], advice=advice)
+
+
+def scores(run: Run) -> Iterator[Score]:
+    for name, value in (_losses(run) | _accuracies(run)).items():
+        label, held_out = _label(name), split_of(name) in (1, 2)
+        if names_accuracy(name):
+            yield Score(label, percent(value), (-value - _TIED_ACCURACY / 2, -value + _TIED_ACCURACY / 2), held_out)
+        else:
+            yield Score(label, number(value), about(value), held_out)
+
+
+def diverged(run: Run) -> bool:
+    """Whether a loss or a reading met NaN or infinity."""
+    failures = (failure["error"] for record in run.records for failure in record.failures)
+    in_readings = any(error.startswith(FloatingPointError.__name__) for error in failures)
+    return in_readings or not all(map(math.isfinite, _losses(run).values()))

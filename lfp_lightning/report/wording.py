@@ -49,11 +49,16 @@ def on_probe(record: Record) -> str:
     return _SOURCES.get(record.context.get("probe_source", ""), "")
 
 
+def probe_in_words(record: Record) -> str:
+    """Such as "2,048 training points", or nothing if the record does not say."""
+    size, points = record.context.get("probe_size"), _POINTS.get(record.context.get("probe_source", ""), "given points")
+    return "" if size is None else f"{size:,} {points}"
+
+
 def read_on(record: Record, drawn: int | None = None) -> str:
     """Such as " Read on 256 of 2,048 training points.", for a chart that shows ``drawn`` of them."""
-    size, points = record.context.get("probe_size"), _POINTS.get(record.context.get("probe_source", ""), "given points")
-    sample = f"{drawn:,} of " if drawn and drawn < (size or 0) else ""
-    return "" if size is None else f" Read on {sample}{size:,} {points}."
+    sample = f"{drawn:,} of " if drawn and drawn < record.context.get("probe_size", 0) else ""
+    return f" Read on {sample}{probe}." if (probe := probe_in_words(record)) else ""
 
 
 def in_words(label: str) -> str:

@@ -1,9 +1,7 @@
 """What a run leaves and says at its end: ``summary.json``, ``report.html`` and a few lines of findings."""
 
 import math
-import shutil
-import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +11,7 @@ from lfp_lightning.record import Record, load_records
 from lfp_lightning.runs.directory import READINGS, REPORT, SUMMARY
 
 SUMMARY_FORMAT = 1
+_MOST_FINDINGS = 8
 
 Status = Literal["finished", "interrupted", "failed"]
 
@@ -53,10 +52,9 @@ def close_run(directory: Path, status: Status, steps: int, metrics: dict[str, fl
     write_json(directory / SUMMARY, summary)
 
     print(f"\n{status.capitalize()} after {steps:,} step{'' if steps == 1 else 's'}. {_scores(metrics)}".rstrip())
-    width = min(shutil.get_terminal_size((100, 24)).columns, 120)
-    for finding in findings:
-        print(textwrap.fill(finding.text, width, initial_indent="  - ", subsequent_indent="    "))
-    report.write_report(report.load_run(directory), directory / REPORT)
+    run = report.load_run(directory)
+    print(report.describe(replace(run, unfinished=None), most_findings=_MOST_FINDINGS))
+    report.write_report(run, directory / REPORT)
     print(f"\nReport: {directory / REPORT}")
     return RunResult(directory, steps, metrics, {record.name: record for record in records})
 

@@ -17,11 +17,13 @@ def test_the_demo_learns_the_low_frequency_first_when_its_forecast_says(capsys):
     low, high = (next(r["step"] for r in records["spectrum"] if r["error"][k] <= 0.1) for k in (0, 1))
     assert 10 * low < high
 
-    rows = re.findall(r"([\d,]+) +([\d,]+) to ([\d,]+) +agrees", after)
+    rows = re.findall(r"at step ([\d,]+) +between steps ([\d,]+) and ([\d,]+) +agrees", after)
     assert len(rows) == 2
     for row, reached in zip(rows, (low, high), strict=True):
         forecast, earliest, latest = (int(number.replace(",", "")) for number in row)
         assert row[0] in before
-        assert (earliest, latest) == (steps[steps.index(reached) - 1] + 1, reached)
+        assert (earliest, latest) == (steps[steps.index(reached) - 1], reached)
         assert 0.98 * earliest <= forecast <= 1.02 * latest
-    assert Path("demo/report.html").is_file()
+    page = Path("demo/report.html").read_text(encoding="utf-8")
+    assert f"came true: frequency 1 was due at step {rows[0][0]}, and was learned between steps {rows[0][1]} " in page
+    assert 'data-key="forecast_and_outcome"' in page

@@ -71,7 +71,7 @@ def test_checkpoints_of_one_name_are_compared_under_their_folders(checkpoint):
     shutil.copytree("one", "two")
     assert main(["report", str(checkpoint), "two/last.ckpt"]) == 0
     (page,) = Path("runs").glob("report-*/report.html")
-    assert f"Findings of {Path('two/last.ckpt')}" in page.read_text(encoding="utf-8")
+    assert f"charts of {Path('two/last.ckpt')}" in page.read_text(encoding="utf-8")
 
 
 class Interrupt(pl.Callback):

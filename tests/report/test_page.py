@@ -26,12 +26,31 @@ def unpacked(array):
     return np.frombuffer(base64.b64decode(array["bdata"]), dtype=array["dtype"])
 
 
-def test_the_page_opens_with_findings_notes_and_advice():
+def test_the_page_holds_findings_notes_and_advice():
     record = spectrum_record([0, 50, 100, 200])
     record.context["notes"] = ["The direction is ill-defined."]
-    opening = page_of(Run("run", [record], unfinished="This run was interrupted.")).split("<figure")[0]
-    for text in ("interrupted", "frequency 1 between steps 0 and 50", "ill-defined", "Train for longer"):
-        assert text in opening
+    page = page_of(Run("run", [record], unfinished="This run was interrupted."))
+    assert "interrupted" in page.split("<figure")[0]
+    for text in ("frequency 1 between steps 0 and 50", "ill-defined", "Train for longer"):
+        assert text in page
+
+
+def test_the_limit_of_the_theory_is_drawn_on_the_gap_alone_and_not_on_rounding():
+    record = lfp_record()
+    charts = charts_in(page_of(Run("run", [record])))
+    assert [trace["name"] for trace in charts["gap_over_training"]["data"]] == ["Gap"]
+    assert [shape["y0"] for shape in charts["gap_over_training"]["layout"]["shapes"]] == [5]
+    assert charts["drift_over_training"]["layout"]["shapes"] == []
+    for reading in record.history:
+        reading["rounding_floor"] = 0.1
+    assert charts_in(page_of(Run("run", [record])))["gap_over_training"]["layout"]["shapes"] == []
+
+
+def test_equal_runs_are_drawn_so_that_each_shows():
+    overlay = charts_in(page_of(*(Run(name, [spectrum_record()]) for name in "ab")))["spectrum-Error at frequency 5"]
+    below, above = (trace["line"] for trace in overlay["data"])
+    assert below["width"] > 2 * above["width"]
+    assert "dash" in above
 
 
 def test_a_long_run_stays_under_10_mb_and_keeps_its_spikes(tmp_path):
@@ -63,7 +82,7 @@ def test_runs_with_different_schedules_are_overlaid_at_their_own_steps():
 def test_a_comparison_lists_the_settings_that_differ_as_they_were_typed():
     config = "model:\n  class_path: Net\n  init_args: {{lr: {}, width: 8}}\n"
     page = page_of(*(Run(rate, [], config=config.format(rate)) for rate in ("1e-3", "0.10")))
-    assert '<th scope="row">model.lr</th><td>1e-3</td><td>0.10</td>' in page
+    assert "model.lr 1e-3 0.10" in " ".join(re.sub("<.*?>", " ", page).split())
     assert "model.width" not in page
 
 
@@ -71,7 +90,7 @@ def test_two_instances_of_a_callback_and_two_runs_of_one_name_are_told_apart():
     run = Run("twin", [spectrum_record(), spectrum_record(name="held_out")])
     page = page_of(run, run)
     assert "What has it learned? (held_out)" in page
-    assert "Findings of twin-2" in page
+    assert "charts of twin-2" in page
 
 
 def test_a_diverging_run_does_not_flatten_the_earlier_frames():

@@ -1,12 +1,17 @@
 "use strict";
 
 const PLAY_SECONDS = 12;
+const TOUCH = matchMedia("(pointer: coarse)").matches;
+const DARK = matchMedia("screen and (prefers-color-scheme: dark)");
 // Nothing on the page may offer to send a run elsewhere.
 const CONFIG = {
   responsive: true,
   displaylogo: false,
   showSendToCloud: false,
-  modeBarButtons: [["toImage", "zoom2d", "pan2d", "autoScale2d", "resetScale2d"]],
+  showTips: false,
+  doubleClick: "reset",
+  displayModeBar: TOUCH ? false : "hover",
+  modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
 };
 
 const timeline = document.getElementById("timeline");
@@ -16,8 +21,19 @@ const charts = [...document.querySelectorAll("figure.chart")].map((figure) => ({
   figure,
   plot: figure.querySelector(".plot"),
   drawnAt: undefined,
+  hidden: new Set(),
   ...JSON.parse(figure.querySelector("script").textContent),
 }));
+
+function theme(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+/** A copy of a part of a chart, in the colours of the reader's theme. */
+function themed(part) {
+  const swap = (key, value) => (key === "color" && DARK.matches ? (ON_DARK[value] ?? value) : value);
+  return JSON.parse(JSON.stringify(part), swap);
+}
 
 /** The chart's traces at its latest reading up to `step`. Diagnostics differ in schedule, so each says its own step. */
 function tracesAt(chart, step) {
@@ -32,16 +48,71 @@ function tracesAt(chart, step) {
 function cursorAt(chart, stop) {
   if (!chart.cursor || !timeline || stop === stops.length - 1) return [];
   const x = chart.cursor[stop];
-  const line = { color: chart.data[0].type === "heatmap" ? "#fff" : "#444", width: 1.5, dash: "dot" };
+  const line = { color: chart.data[0].type === "heatmap" ? "#fff" : theme("muted"), width: 1.5, dash: "dot" };
   return [{ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line }];
 }
 
-function draw(chart, stop) {
-  const layout = structuredClone(chart.layout);
+function drawLegend(chart) {
+  const named = themed([...chart.data.filter((trace) => trace.meta), ...chart.layout.shapes]);
+  const entries = [...new Map(named.map((part) => [part.meta ?? part.name, part]))].map(([name, part]) => {
+    const entry = document.createElement(part.meta ? "button" : "span");
+    const swatch = document.createElement("i");
+    const { color, width, dash } = part.line;
+    if (part.mode === "markers") {
+      swatch.className = "point";
+      Object.assign(swatch.style, { border: `1.5px solid ${color}`, background: part.marker.symbol ? "none" : color });
+    } else {
+      const stroke = dash === "dot" ? "dotted" : dash ? "dashed" : "solid";
+      Object.assign(swatch.style, { borderTop: `${width}px ${stroke} ${color}`, opacity: part.opacity ?? 1 });
+    }
+    entry.append(swatch, name);
+    if (part.meta) {
+      entry.setAttribute("aria-pressed", !chart.hidden.has(name));
+      entry.addEventListener("click", () => {
+        if (!chart.hidden.delete(name)) chart.hidden.add(name);
+        entry.setAttribute("aria-pressed", !chart.hidden.has(name));
+        draw(chart, chart.drawnAt);
+      });
+    }
+    return entry;
+  });
+  chart.figure.querySelector(".legend").replaceChildren(...entries);
+}
+
+function layoutAt(chart, stop) {
+  const layout = themed(chart.layout);
   layout.shapes.push(...cursorAt(chart, stop));
+  layout.font.color = theme("ink");
+  layout.paper_bgcolor = theme("paper");
+  layout.plot_bgcolor = theme(chart.data[0].type === "heatmap" ? "blank" : "paper");
+  layout.modebar = { bgcolor: "rgba(0,0,0,0)", color: theme("muted"), activecolor: theme("ink") };
+  // Under a finger a drag must scroll the page.
+  if (TOUCH) Object.assign(layout, { dragmode: false, margin: { ...layout.margin, t: 8 } });
+  for (const name of ["xaxis", "yaxis"]) {
+    const axis = Object.assign(layout[name], { gridcolor: theme("grid"), color: theme("ink"), fixedrange: TOUCH });
+    const shown = chart.plot.layout?.[name].range;
+    if (shown && String(shown) !== String(chart.home[name])) {
+      Object.assign(axis, ticksAfterZoom(chart.axes[name], shown), { range: [...shown] });
+    }
+  }
+  return layout;
+}
+
+function draw(chart, stop) {
+  const traces = themed(tracesAt(chart, stops[stop] ?? Infinity));
+  for (const trace of traces) {
+    trace.visible = !chart.hidden.has(trace.meta);
+    if (trace.rowText) trace.text = trace.rowText.map((text) => Array(Number(trace.z.shape.split(",")[1])).fill(text));
+  }
   const config = { ...CONFIG, toImageButtonOptions: { format: "svg", filename: chart.figure.dataset.key } };
-  Plotly.react(chart.plot, structuredClone(tracesAt(chart, stops[stop] ?? Infinity)), layout, config);
+  const isNew = !chart.plot.layout;
+  if (chart.drawnAt === undefined) drawLegend(chart);
+  Plotly.react(chart.plot, traces, layoutAt(chart, stop), config);
   chart.drawnAt = stop;
+  if (isNew) {
+    chart.home = { xaxis: [...chart.plot.layout.xaxis.range], yaxis: [...chart.plot.layout.yaxis.range] };
+    chart.plot.on("plotly_relayout", () => draw(chart, chart.drawnAt));
+  }
 }
 
 function onScreen(element) {
@@ -92,5 +163,9 @@ if (timeline) {
   addEventListener("resize", () => refresh());
   addEventListener("beforeprint", () => refresh(true));
 }
+DARK.addEventListener("change", () => {
+  for (const chart of charts) chart.drawnAt = undefined;
+  refresh();
+});
 addEventListener("toggle", () => refresh(), { capture: true });
 refresh();

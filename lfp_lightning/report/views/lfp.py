@@ -8,7 +8,7 @@ from lfp_lightning.record import LFPReading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.readings import Column, as_array, column, peak_labels
 from lfp_lightning.report.views import parts, snapshots
 from lfp_lightning.report.wording import in_words, percent, read_on, when
@@ -56,19 +56,27 @@ def charts(record: Gaps) -> Iterator[Chart]:
         "Where the network stands above its prediction, it holds more of that wave than the linear theory expects.",
         Series(name, record.context.get("grid"), amplitudes, style.PREDICTION, "dashed"),
     )
-    limit = Level(f"Leaves the theory ({100 * _GAP_LIMIT:g}%)", 100 * _GAP_LIMIT, style.REFERENCE)
+    floors = column(record, lambda r: r["rounding_floor"])
+    coarse = bool((_CLEAR_OF_ROUNDING * floors.values > _GAP_LIMIT).any())
+    gap = parts.percent_curve(record, lambda r: r["gap"], "Gap", style.NETWORK, "Gap to the prediction")
+    floor = Series("Rounding alone", floors.steps, 100 * floors.values, style.REFERENCE, "dotted")
     yield Chart(
         "gap_over_training",
         "Distance from the linear theory",
-        "The gap is the distance between network and prediction, relative to the target's spread. Kernel drift is the "
-        "change in the network's features since the start; the theory assumes none.",
+        "The gap is the distance between network and prediction, relative to the target's spread."
+        + (f" At this precision, only a gap of over {_CLEAR_OF_ROUNDING} times the rounding counts." if coarse else ""),
         parts.step_axis(record),
-        parts.percent_axis("Relative size"),
-        [
-            parts.percent_curve(record, lambda r: r["gap"], "Gap", style.NETWORK, "Gap to the prediction"),
-            parts.percent_curve(record, lambda r: r["kernel_drift"], "Kernel drift", style.SERIES[2]),
-        ],
-        [limit],
+        parts.percent_axis("Gap"),
+        [gap, floor],
+        [] if coarse else [Level(f"Leaves the theory ({100 * _GAP_LIMIT:g}%)", 100 * _GAP_LIMIT, style.REFERENCE)],
+    )
+    yield Chart(
+        "drift_over_training",
+        "Change in the network's features",
+        "How far the tangent kernel has moved since the start. The linear theory assumes that it stays put.",
+        parts.step_axis(record),
+        parts.percent_axis("Kernel drift"),
+        [parts.percent_curve(record, lambda r: r["kernel_drift"], "Kernel drift", style.NETWORK)],
     )
     yield Chart(
         "gap_by_frequency",
@@ -181,11 +189,19 @@ def _where(record: Gaps, step: int) -> str:
     return f"Of the target's main waves, {name} was furthest off, by {percent(gaps.max())}. "
 
 
+def scores(record: Gaps) -> Iterator[Score]:
+    """Leaving the linear theory is no fault, so these rank nothing."""
+    values = {key: value for finding in findings(record) for key, value in finding.values.items()}
+    labels = {"max_gap": "Largest gap to the prediction", "final_kernel_drift": "Kernel drift at the end"}
+    yield from (Score(label, percent(float(values[key]))) for key, label in labels.items() if key in values)
+
+
 VIEW = parts.View[LFPReading](
     question="Does it follow the linear theory?",
     gloss="The linear frequency principle (LFP) predicts training from the initial weights.",
     introduction=introduction,
     charts=charts,
     findings=findings,
+    scores=scores,
     columns=lambda record, r: parts.by_peak(record, "gap", r["frequency_gap"]) if "frequency_gap" in r else {},
 )

@@ -9,7 +9,7 @@ from lfp_lightning.record import LyapunovReading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.readings import as_array, column
 from lfp_lightning.report.views import parts
 from lfp_lightning.report.wording import number, percent, when
@@ -47,9 +47,12 @@ def _exponents(record: Exponents) -> Iterator[Chart]:
     if not found:
         return
     steps, exponents = found.steps, found.values
-    band = errors.values[:, 0] if np.array_equal(steps, errors.steps) else None
+    band = None
+    if np.array_equal(steps, errors.steps):
+        with np.errstate(invalid="ignore"):
+            band = exponents[:, 0] - errors.values[:, 0], exponents[:, 0] + errors.values[:, 0]
     top, *others = parts.evenly(exponents.shape[1], 1 + len(style.SERIES))
-    series = [Series("Top exponent", steps, exponents[:, top], style.NETWORK, error=band, compared="Top exponent")]
+    series = [Series("Top exponent", steps, exponents[:, top], style.NETWORK, band=band, compared="Top exponent")]
     series += [
         Series(f"Exponent {index + 1}", steps, exponents[:, index], color)
         for index, color in zip(others, style.SERIES, strict=False)
@@ -104,10 +107,10 @@ def findings(record: Exponents) -> Iterator[Finding]:
     first, last = readings[0], readings[-1]
     if first["step"] == 0:
         if _starts_constant(record):
-            text, advice = "The output starts constant, so there is no exponent until training begins.", None
+            yield Finding("initial_regime", "The output starts constant, so step 0 has no exponent.", "constant")
         else:
-            text, advice = f"At initialisation {_state(record, first, verdict=first is last)}.", _remedy(first)
-        yield Finding("initial_regime", text, first["regime"], advice=advice, details={"initial_top": _top(first)})
+            text, details = f"At initialisation {_state(record, first, first is last)}.", {"initial_top": _top(first)}
+            yield Finding("initial_regime", text, first["regime"], advice=_remedy(first), details=details)
     if last["step"] > 0:
         text = f"At step {last['step']:,} {_state(record, last, verdict=True)}."
         others = [index for index, reading in enumerate(readings) if reading["regime"] != last["regime"]]
@@ -166,11 +169,22 @@ def _remedy(initial: LyapunovReading) -> str | None:
     return None
 
 
+def scores(record: Exponents) -> Iterator[Score]:
+    """No regime is the better one, so these rank nothing."""
+    for finding in findings(record):
+        if moment := {"initial_regime": "at the start", "final_regime": "at the end"}.get(finding.key):
+            top = next((number(float(v)) for v in finding.details.values() if math.isfinite(float(v))), None)
+            text = {"constant": "none: constant output", "dead": "none: dead"}.get(str(finding.value), top or "")
+            deep = top and record.history[-1]["depth"] >= _DEEP
+            yield Score(f"Top exponent {moment}", f"{text}, {finding.value}" if deep else text)
+
+
 VIEW = parts.View[LyapunovReading](
     question="Is it ordered or chaotic?",
     gloss="A small change to the input either fades or grows with depth.",
     introduction=lambda record: _INTRODUCTION,
     charts=charts,
     findings=findings,
+    scores=scores,
     columns=lambda record, reading: parts.numbered(reading, first=1),
 )

@@ -10,7 +10,7 @@ from lfp_lightning.record import R, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Heatmap, Series
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.readings import Column, Getter, as_array, column, peak_key, peak_labels, shape_of
 from lfp_lightning.report.wording import capitalised, in_words
 
@@ -28,6 +28,7 @@ class View(Generic[R]):
     introduction: Callable[[Record[R]], str]  # a paragraph above the charts
     charts: Callable[[Record[R]], Iterable[Chart]]  # blank ones are dropped
     findings: Callable[[Record[R]], Iterable[Finding]]  # with keys that lack the diagnostic's name
+    scores: Callable[[Record[R]], Iterable[Score]]  # the few figures by which runs are compared
     columns: Callable[[Record[R], R], Mapping[str, Any]]  # a reading's vectors in the table, beside its scalars
 
 

@@ -10,7 +10,7 @@ from lfp_lightning.record import Reading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Heatmap, Series
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.readings import Column, column, wants_log_scale
 from lfp_lightning.report.views import parts
 from lfp_lightning.report.wording import number
@@ -68,5 +68,8 @@ VIEW = parts.View[Reading](
     introduction=lambda record: "",
     charts=charts,
     findings=findings,
+    scores=lambda record: (
+        Score(f"Last {f.key.removeprefix('final_')}", number(float(f.value))) for f in findings(record)
+    ),
     columns=lambda record, reading: parts.numbered(reading),
 )

@@ -11,7 +11,7 @@ from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
 from lfp_lightning.report.readings import Column, as_array, column
 from lfp_lightning.report.views.parts import frequency_axis
-from lfp_lightning.report.wording import capitalised, read_on
+from lfp_lightning.report.wording import capitalised, on_probe, read_on
 
 _FEWEST_BANDS = 12
 _FEWEST_NOISY_BANDS = 40  # enough to see the target meet the floor
@@ -27,7 +27,7 @@ def spectra(record: Record[F], title: str, caption: str, *others: Series) -> Ite
     grid, target, floor = (record.context.get(key) for key in ("grid", "grid_target", "noise_floor"))
     if not network or grid is None or target is None:
         return
-    series, levels = [*_curves(grid, network, target), *others], []
+    series, levels = [*_curves(record, grid, network, target), *others], []
     if floor is not None:
         caption += " Near the noise floor, a wave cannot be told from the chance of the sample."
         floor = as_array(floor)
@@ -47,14 +47,14 @@ def fit(record: Record[F], key: str, title: str, caption: str, *others: Series) 
     network, context = column(record, lambda r: r["fit"]), record.context
     if context.get("fit_is_curve") and "fit_x" in context:
         x = Axis(capitalised(context.get("fit_x_label", "input")))
-        series = [*_curves(context["fit_x"], network, context.get("fit_target")), *others]
+        series = [*_curves(record, context["fit_x"], network, context.get("fit_target")), *others]
     elif "fit_target" in context:
         target = as_array(context["fit_target"])
         ranks = 1 + target.argsort(kind="stable").argsort()
         x = Axis("Point, in order of its target" if np.ptp(target) else "Point", whole=True)
         series = [
             Series("Network", ranks, network, style.NETWORK, "dots"),
-            Series("Target", np.sort(ranks), np.sort(target), style.TARGET, "thin"),
+            Series(f"Target{on_probe(record)}", np.sort(ranks), np.sort(target), style.TARGET, "thin"),
         ]
     else:
         return
@@ -62,10 +62,10 @@ def fit(record: Record[F], key: str, title: str, caption: str, *others: Series) 
     yield Chart(key, title, caption + read_on(record, len(network.at())), x, y, series)
 
 
-def _curves(x: Any, network: Column, target: Any) -> list[Series]:
+def _curves(record: Record, x: Any, network: Column, target: Any) -> list[Series]:
     """A thin target over a wide network: both stay visible where they coincide."""
     wide = Series("Network", x, network, style.NETWORK, "wide")
-    return [wide] if target is None else [wide, Series("Target", x, target, style.TARGET, "thin")]
+    return [wide] if target is None else [wide, Series(f"Target{on_probe(record)}", x, target, style.TARGET, "thin")]
 
 
 def _signal_range(record: Record[F], amplitudes: np.ndarray, floor: np.ndarray | None) -> tuple[float, float] | None:

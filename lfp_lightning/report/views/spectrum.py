@@ -12,7 +12,7 @@ from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.finding import Finding, Score, about
 from lfp_lightning.report.readings import as_array, column, peak_key, peak_labels
 from lfp_lightning.report.views import parts, snapshots
 from lfp_lightning.report.wording import capitalised, in_words, listed, on_probe, percent, when
@@ -83,7 +83,8 @@ def _error_heatmap(record: Spectra) -> Iterator[Chart]:
     yield Chart(
         "error_heatmap",
         "Error by frequency over training",
-        "Yellow is not learned and dark is learned. If the bottom darkens first, low frequencies are learned first."
+        "Yellow is not learned and purple is learned."
+        + (" If the bottom turns purple first, low frequencies are learned first." if len(rows) > 1 else "")
         + (" In blank cells the target is too weak to measure an error against." if np.isnan(errors).any() else ""),
         axis,
         y,
@@ -273,11 +274,25 @@ def _strongest_degree(record: Spectra) -> Iterator[Finding]:
         )
 
 
+def scores(record: Spectra) -> Iterator[Score]:
+    data, held_out = on_probe(record), record.context.get("probe_source") in ("val", "train+val")
+    errors = column(record, lambda r: (r["low_error"], r["high_error"])).at().tolist()
+    for part, error in zip(("smooth part", "fine detail"), errors, strict=False):
+        yield Score(f"Error in the {part}{data}", percent(error), about(error), held_out)
+    found = column(record, lambda r: r["error"])
+    for peak in _peaks(record, found.steps, found.values) if found else ():
+        text = f"not by step {peak.before or 0:,}" if peak.at is None else when(peak.before, peak.at)
+        yield Score(
+            f"Learning {peak.name}{data}", text, ((peak.before or -1) + 1, np.inf if peak.at is None else peak.at)
+        )
+
+
 VIEW = parts.View[SpectrumReading](
     question="What has it learned?",
     gloss="Low frequencies make a function's broad shape, and high ones its detail.",
     introduction=lambda record: _INTRODUCTION,
     charts=charts,
     findings=findings,
+    scores=scores,
     columns=lambda record, r: parts.by_peak(record, "error", r["error"]) if "error" in r else {},
 )

@@ -1,0 +1,36 @@
+"""The three sentences that a report opens with: the diagnosis, the one thing to change and the forecast."""
+
+from lfp_lightning.report import training
+from lfp_lightning.report.contents import Section
+from lfp_lightning.report.finding import DIVERGED, Finding
+from lfp_lightning.report.run import Run
+
+
+def opening(run: Run, sections: list[Section]) -> dict[str, str]:
+    """Each sentence that the readings support, under its title."""
+    if training.diverged(run):
+        return {"Diagnosis": "Training diverged.", "What to change": DIVERGED}  # All else is a symptom.
+    found = [finding for section in sections for finding in section.findings]
+    diagnosis, forecast = _keyed(found, "diagnosis"), _keyed(found, "forecast")
+    said = [*warnings(run, sections), forecast and forecast.text]
+    sentences = {
+        "Diagnosis": diagnosis and diagnosis.text,
+        "What to change": diagnosis and (diagnosis.advice or ("Nothing." if diagnosis.value == "healthy" else None)),
+        "Forecast": forecast and forecast.text,
+    }
+    if diagnosis is None and (first := next((finding for finding in found if finding.text not in said), None)):
+        advice = next((finding.advice for finding in found if finding.advice), None)
+        sentences = {"First finding": first.text, "What to try": advice} | sentences
+    return {title: text for title, text in sentences.items() if text}
+
+
+def warnings(run: Run, sections: list[Section]) -> list[str]:
+    """What a reader must know before trusting the opening."""
+    found = [f"{run.unfinished} The report shows the readings saved so far."] if run.unfinished else []
+    for section in sections:
+        found += [f.text for key in ("stood_down", "failed_readings") if (f := _keyed(section.findings, key))]
+    return found
+
+
+def _keyed(found: list[Finding], key: str) -> Finding | None:
+    return next((finding for finding in found if finding.key.endswith(f"/{key}")), None)

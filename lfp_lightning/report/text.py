@@ -1,0 +1,57 @@
+"""A report as plain text, for a terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from lfp_lightning.report.contents import Section, contents
+from lfp_lightning.report.opening import opening, warnings
+from lfp_lightning.report.run import Run
+from lfp_lightning.report.verdict import verdict
+
+_WIDEST = 120
+
+
+def describe(runs: Run | Iterable[Run], *, most_findings: int | None = None) -> str:
+    """The words of a report: each run's diagnosis, findings and advice, and for several runs which is better.
+
+    Args:
+        runs: One run, or several to compare.
+        most_findings: How many findings to list under a run's opening; by default all.
+
+    Returns:
+        Lines as wide as the terminal. Each group of findings names the data that it was read on.
+    """
+    report = contents(runs)
+    lines = []
+    for run, sections in report:
+        lines += ["", f"{run.name}:"] if len(report) > 1 else []
+        lines += _lines(run, sections, most_findings)
+    if len(report) > 1:
+        lines += ["", *map(_filled, verdict(report))]
+    return "\n".join(lines).strip("\n")
+
+
+def _lines(run: Run, sections: list[Section], most: int | None) -> Iterator[str]:
+    sentences, cautions = opening(run, sections), warnings(run, sections)
+    yield from map(_filled, cautions)
+    yield from (_filled(f"{title}: {text}", rest="  ") for title, text in sentences.items())
+    said, count = {*sentences.values(), *cautions}, 0
+    for section in sections:
+        found = [finding for finding in section.findings if {finding.text, finding.advice or finding.text} - said]
+        found = found if most is None else found[: most - count]
+        count += len(found)
+        notes = section.notes if most is None else ()
+        if found or notes:
+            yield f"\n{section.heading}" + (f" (read on {section.data})" if section.data else "")
+        for finding in found:
+            yield _filled(finding.text, "  - ", "    ")
+            if most is None and finding.advice and finding.advice not in said:
+                said.add(finding.advice)
+                yield _filled(f"Advice: {finding.advice}", "    ", "    ")
+        yield from (_filled(f"Read with care: {note}", "  ! ", "    ") for note in notes)
+
+
+def _filled(text: str, first: str = "", rest: str = "") -> str:
+    width = min(shutil.get_terminal_size((100, 24)).columns, _WIDEST)
+    return textwrap.fill(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
