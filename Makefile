@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: docs demo test lint bench
 
-demo: .venv/.base
+demo: .venv/.dev
 	$(BIN)/lfp demo
 
 test: .venv/.dev
@@ -15,16 +15,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual as a site, under build/site/. Any warning, such as a broken link or docstring, is an error.
+docs: .venv/.dev
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs . build/site
+
 # make bench ARGS="lyapunov --device cuda"
 bench: .venv/.bench .venv-neural-tangents/.installed
 	$(BIN)/python -m scripts.benchmarks $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
-
-.venv/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
-	touch $@
 
 .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[$*]'

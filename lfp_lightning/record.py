@@ -14,6 +14,8 @@ from torch import Tensor
 
 from lfp_lightning.core.files import replacing
 
+__all__ = ["LFPReading", "LyapunovReading", "Record", "SpectrumReading", "load_records", "save_records"]
+
 FORMAT_VERSION = 1
 _VERSION_KEY = "lfp_lightning_format"
 

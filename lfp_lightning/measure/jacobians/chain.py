@@ -27,7 +27,7 @@ _ELEMENTWISE = (
 
 @dataclass
 class LayerChain:
-    """The states h₀ = ``start`` and hₗ = ``layers[l − 1]``(hₗ₋₁), each with one row per input.
+    """The states h₀ = ``start`` and hₗ = ``layers[l − 1](hₗ₋₁)``, each with one row per input.
 
     Attributes:
         start: The first state, of shape ``(n, ...)``.
