@@ -12,11 +12,15 @@ from typing import Any, Generic, TypedDict, TypeVar
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.columns import Packer, unpack
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.files import replacing
+from lfp_lightning.core.torch_files import load_plain
 
 __all__ = ["LFPReading", "LyapunovReading", "Record", "SpectrumReading", "load_records", "save_records"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_WHOLE_UP_TO = 256  # readings
 _VERSION_KEY = "lfp_lightning_format"
 
 Reading = dict[str, Any]
@@ -96,15 +100,24 @@ class Record(Generic[R]):
     failures: list[dict[str, Any]] = field(default_factory=list)
     figure_png: bytes | None = None
 
-    def to_state(self) -> dict[str, Any]:
-        """The stored form."""
+    def __post_init__(self) -> None:
+        self._thinning = Packer(thin=True)
+
+    def to_state(self, *, thin: bool = False) -> dict[str, Any]:
+        """The stored form.
+
+        Args:
+            thin: For a checkpoint, which is rewritten all through a run. Beyond 256 readings, values of more than 64
+                numbers are kept only for the last two readings and at logarithmic intervals. All else stays.
+        """
+        packer = self._thinning if thin and len(self.history) > _WHOLE_UP_TO else Packer(thin=False)
         figure = torch.frombuffer(bytearray(self.figure_png), dtype=torch.uint8) if self.figure_png else None
         return {
             _VERSION_KEY: FORMAT_VERSION,
             "name": self.name,
             "kind": self.kind,
             "readings": len(self.history),
-            "columns": _to_columns(self.history),
+            "columns": packer.pack(self.history),
             "context": dict(self.context),
             "failures": list(self.failures),
             "figure_png": figure,
@@ -114,32 +127,27 @@ class Record(Generic[R]):
     def from_state(cls, state: Mapping[str, Any]) -> "Record":
         """The inverse of :meth:`to_state`."""
         if state[_VERSION_KEY] > FORMAT_VERSION:
-            raise ValueError(
+            raise UsageError(
                 f"The readings of {state.get('name')!r} are stored in format {state[_VERSION_KEY]}, and this release "
                 f"reads formats up to {FORMAT_VERSION}. Upgrade lfp-lightning."
             )
-        history: list[Reading] = [{} for _ in range(state["readings"])]
-        for key, column in state["columns"].items():
-            values = column["values"]
-            for row, value in zip(column["rows"], values.cpu() if torch.is_tensor(values) else values, strict=True):
-                history[row][key] = value
+        columns = state["columns"] if state[_VERSION_KEY] > 1 else _columns_of_format_1(state["columns"])
+        history = unpack(columns, state["readings"])
         figure = None if state["figure_png"] is None else state["figure_png"].cpu().numpy().tobytes()
         return Record(state["name"], state["kind"], history, dict(state["context"]), list(state["failures"]), figure)
 
 
-def _to_columns(history: list[R]) -> dict[str, Any]:
-    """Stack each key's tensors: ``torch.save`` pays per tensor, and a long run has tens of thousands."""
-    columns: dict[str, Any] = {}
-    for row, reading in enumerate(history):
-        for key, value in reading.items():
-            column = columns.setdefault(key, {"rows": [], "values": []})
-            column["rows"].append(row)
-            column["values"].append(value)
-    for column in columns.values():
-        values = column["values"]
-        if all(torch.is_tensor(v) for v in values) and len({(v.shape, v.dtype) for v in values}) == 1:
-            column["values"] = torch.stack(values)
-    return columns
+def _columns_of_format_1(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Format 1 had one column for each key: stacked tensors, or a list of anything."""
+    return [
+        {
+            "key": key,
+            "kind": "tensor" if torch.is_tensor(column["values"]) else "object",
+            "rows": torch.tensor(column["rows"]),
+            "values": column["values"],
+        }
+        for key, column in columns.items()
+    ]
 
 
 def save_records(records: Iterable[Record], path: str | Path) -> None:
@@ -150,6 +158,6 @@ def save_records(records: Iterable[Record], path: str | Path) -> None:
 
 def load_records(path: str | Path) -> list[Record]:
     """Read the records in a file of :func:`save_records`, or in the checkpoint of any Trainer."""
-    stored = torch.load(path, map_location="cpu", weights_only=True)
+    stored = load_plain(Path(path))
     states = stored.get("callbacks", {}).values() if isinstance(stored, dict) else ()
     return [Record.from_state(state) for state in states if isinstance(state, dict) and _VERSION_KEY in state]

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -20,6 +21,9 @@ def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
+    yield
+    if wandb := sys.modules.get("wandb"):  # It would remember this test's folder, and any run left open.
+        wandb.teardown()
 
 
 def pytest_runtest_setup(item):

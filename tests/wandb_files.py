@@ -38,3 +38,12 @@ def read_run(folder):
         if record.HasField("summary"):
             summary |= as_dict(record.summary.update)
     return rows, summary, path.parent / "files"
+
+
+def read_config(folder):
+    """The configuration, with every later update applied."""
+    (path,) = folder.glob("**/offline-run-*/run-*.wandb")
+    config = {}
+    for record in records(path):
+        config |= as_dict([*record.run.config.update, *record.config.update])
+    return config

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from lfp_lightning import __version__
+from lfp_lightning.core.errors import DivergedError
 
 _COMMANDS = {
     "demo": "watch a wide network learn sin x before sin 5x, beside the theory's forecast",
@@ -31,11 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1]).command
     try:
         return importlib.import_module(f"{__name__}.{command}").main(arguments[1:])
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, DivergedError) as error:
         if os.environ.get("LFP_TRACEBACK"):
             raise
         print(f"lfp {command}: error: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, DivergedError) else 2
     except KeyboardInterrupt:
         return 130
 

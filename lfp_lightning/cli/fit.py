@@ -1,10 +1,9 @@
 """``lfp fit``: train a preset or the user's own configuration, with the diagnostics."""
 
-import signal
-
-from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lfp_lightning.cli.fit_settings import FitSettings
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data import TableData
 from lfp_lightning.runs import RunResult, train
 from lfp_lightning.runs.assembly import is_main_process
@@ -33,13 +32,10 @@ def fit(settings: FitSettings, name: str) -> RunResult | None:
             **settings.trainer_options(),
         )
     except MisconfigurationException as error:
-        raise ValueError(str(error)) from error
+        raise UsageError(str(error)) from error
     except RuntimeError as error:
         if "in loading state_dict" not in str(error):
             raise
-        raise ValueError(
+        raise UsageError(
             f"The weights in {settings.config.ckpt_path} do not fit this model. Resume with the run's own settings."
         ) from error
-    except SIGTERMException:
-        # Lightning would exit with 0, and a scheduler would take the run for finished.
-        raise SystemExit(128 + signal.SIGTERM) from None

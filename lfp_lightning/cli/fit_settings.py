@@ -21,6 +21,7 @@ from lfp_lightning.cli.plugin_loading import make_plugins
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.runs.assembly import quiet_lightning
 from lfp_lightning.runs.config_file import CONFIG_FORMAT, read_config
+from lfp_lightning.runs.devices import default_devices
 from lfp_lightning.runs.directory import CONFIG, find_checkpoint, run_dir_of
 from lfp_lightning.runs.tracking import WandbMode
 
@@ -31,6 +32,7 @@ _DIAGNOSTICS = {"spectrum": FrequencySpectrum, "lfp": LFPPrediction, "lyapunov":
 _FROM_DATA = ("in_features", "input_shape", "out_features", "task")
 _LIMITS = ("max_epochs", "max_steps", "max_time")
 _DEFAULT_EPOCHS = 20
+_UNSAID = 0  # devices
 
 
 class FitSettings(LightningCLI):
@@ -85,7 +87,9 @@ class FitSettings(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.preset, base, arguments = _starting_point(args)
-        limits = {key: base.setdefault("trainer", {}).pop(key) for key in _LIMITS if key in base.get("trainer", {})}
+        base.setdefault("trainer", {})
+        limits = {key: base["trainer"].pop(key) for key in _LIMITS if key in base["trainer"]}
+        base["trainer"].setdefault("devices", _UNSAID)
 
         # A first pass shows what the user replaces, so that a preset's width does not reach another model, and its
         # max_epochs does not cut short the user's max_steps.
@@ -100,7 +104,9 @@ class FitSettings(LightningCLI):
             if base.get(key) and (chosen[key] is None or chosen[key].class_path != base[key]["class_path"]):
                 del base[key]
         if all(chosen.trainer[key] in (None, -1) for key in _LIMITS):
-            base.setdefault("trainer", {}).update(limits or {"max_epochs": _DEFAULT_EPOCHS})
+            base["trainer"].update(limits or {"max_epochs": _DEFAULT_EPOCHS})
+        if base["trainer"]["devices"] == _UNSAID:
+            base["trainer"]["devices"] = default_devices(vars(chosen.trainer))
         self.config = parser.parse_args([f"--config={json.dumps(base)}", *arguments])
 
     def before_instantiate_classes(self) -> None:

@@ -1,4 +1,4 @@
-"""The two kinds of error that we raise on purpose. Both are ValueErrors; anything else is a bug, ours or a model's."""
+"""The kinds of error that we raise on purpose. Anything else is a bug, ours or a model's."""
 
 
 class UsageError(ValueError):
@@ -7,3 +7,7 @@ class UsageError(ValueError):
 
 class NotApplicableError(ValueError):
     """Nothing is wrong, but a method does not apply to this model or run. A diagnostic warns once and stands down."""
+
+
+class DivergedError(FloatingPointError):
+    """A run of ``train`` or ``lfp fit`` reached NaN or infinity and was stopped. No callback raises this."""

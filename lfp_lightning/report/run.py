@@ -1,7 +1,6 @@
 """A run as the report sees it, and how one is read from disk."""
 
 import json
-import pickle
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from lfp_lightning.core.errors import UsageError
+from lfp_lightning.core.torch_files import DamagedFileError
 from lfp_lightning.record import Record, load_records
 
 _SUMMARY_FORMAT = 1  # the latest format of summary.json that is understood here
@@ -64,8 +64,7 @@ def load_run(path: str | Path) -> Run:
 
 
 def _load_directory(directory: Path) -> Run:
-    source = _readings_file(directory)
-    records = _read_records(source) if source else []
+    records, damage = _first_readable(directory)
     curves = _read_curves(directory / "metrics.csv", {record.name for record in records})
     if not records and not curves:
         inner = sorted(
@@ -84,16 +83,27 @@ def _load_directory(directory: Path) -> Run:
         records,
         curves=curves,
         metrics=metrics,
-        config=config.read_text(encoding="utf-8") if config.exists() else None,
-        unfinished=_unfinished(summary, directory),
+        config=config.read_text(encoding="utf-8", errors="replace") if config.exists() else None,
+        unfinished=" ".join(filter(None, [_unfinished(summary, directory), damage])) or None,
     )
 
 
-def _readings_file(directory: Path) -> Path | None:
-    if (readings := directory / "readings.pt").exists():
-        return readings
+def _first_readable(directory: Path) -> tuple[list[Record], str | None]:
+    """The records of ``readings.pt``, or else of the latest checkpoint that is whole, and what was found damaged."""
     checkpoints = [*directory.glob("*.ckpt"), *directory.glob("checkpoints/*.ckpt")]
-    return max(checkpoints, key=lambda checkpoint: checkpoint.stat().st_mtime, default=None)
+    checkpoints.sort(key=lambda checkpoint: checkpoint.stat().st_mtime, reverse=True)
+    damaged: dict[str, DamagedFileError] = {}
+    for source in [*directory.glob("readings.pt"), *checkpoints]:
+        try:
+            records = _read_records(source)
+        except DamagedFileError as error:
+            damaged[source.name] = error
+            continue
+        remark = f"Damaged: {', '.join(damaged)}. These readings are those of {source.name}."
+        return records, remark if damaged else None
+    if damaged:
+        raise next(iter(damaged.values()))
+    return [], None
 
 
 class _Unread:
@@ -116,19 +126,11 @@ class _UnreadDict:
 def _read_records(path: Path) -> list[Record]:
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
-        raise UsageError(
-            f"{path} is not a checkpoint or a readings file, or was cut short. Give another one, or a run directory."
-        ) from error
+    except Exception:  # Loading it names what is wrong with the file.
+        foreign = []
     stand_ins: list[Any] = [(_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in foreign]
-    try:
-        with torch.serialization.safe_globals(stand_ins):
-            return load_records(path)
-    except (RuntimeError, pickle.UnpicklingError) as error:
-        raise UsageError(
-            f"{path} is damaged, or cannot be read without running code stored in it. Write the report from Python "
-            "instead: write_report(Run(name, [callback.record]), path)."
-        ) from error
+    with torch.serialization.safe_globals(stand_ins):
+        return load_records(path)
 
 
 def split_of(metric: str) -> int:
@@ -171,6 +173,8 @@ def _read_summary(path: Path) -> dict[str, Any] | None:
         summary = json.loads(path.read_bytes())
     except ValueError as error:
         raise UsageError(f"{path} is damaged ({error}). Mend or remove it.") from error
+    if not isinstance(summary, dict):
+        raise UsageError(f"{path} is damaged: it holds no summary. Mend or remove it.")
     if summary.get("format_version", 0) > _SUMMARY_FORMAT:
         raise UsageError(f"{path} comes from a later release. Upgrade lfp-lightning.")
     return summary

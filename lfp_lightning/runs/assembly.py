@@ -13,8 +13,11 @@ from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lfp_lightning.runs.devices import with_default_devices
+from lfp_lightning.runs.directory import LAST_CHECKPOINT
 from lfp_lightning.runs.progress import RunProgress
-from lfp_lightning.runs.saving import SaveLastCheckpoint, SaveReadings
+from lfp_lightning.runs.saving import SaveReadings
+from lfp_lightning.runs.stopping import CheckpointingGuard, RunGuard
 
 _LIGHTNING_LOGS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
 # Advice that does not apply to data held in memory and metrics logged once an epoch.
@@ -30,11 +33,13 @@ def build_trainer(
     directory: Path, callbacks: Iterable[Callback], loggers: list[Logger], options: dict[str, Any]
 ) -> Trainer:
     """A Trainer that shows progress and keeps its readings and last checkpoint in ``directory``."""
-    options = {**options, "enable_model_summary": bool(options.get("enable_model_summary"))}
+    options = {**with_default_devices(options), "enable_model_summary": bool(options.get("enable_model_summary"))}
     options["default_root_dir"] = options.get("default_root_dir") or directory
     callbacks = [*callbacks, SaveReadings(directory)]
     if options.get("enable_checkpointing") is not False and not options.get("fast_dev_run"):
-        callbacks.append(SaveLastCheckpoint(directory))
+        callbacks.append(CheckpointingGuard(directory / LAST_CHECKPOINT))
+    else:
+        callbacks.append(RunGuard(None))
     if options.get("enable_progress_bar") is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(RunProgress())
     return Trainer(callbacks=callbacks, logger=loggers, **options)

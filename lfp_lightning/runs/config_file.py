@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.files import write_text
 from lfp_lightning.runs.directory import CONFIG
 
@@ -25,7 +26,7 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        raise UsageError(f"{path} is damaged, or is not valid YAML ({error}). Mend it.") from error
     if not isinstance(config, dict):
-        raise ValueError(f"{path} holds no settings.")
+        raise UsageError(f"{path} is damaged: it holds no settings. Mend it, or name a preset.")
     return config

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lfp_lightning.core.errors import UsageError
+
 CONFIG = "config.yaml"
 METRICS = "metrics.csv"
 READINGS = "readings.pt"
@@ -27,7 +29,7 @@ def new_run_dir(run_dir: str | Path | None, name: str) -> Path:
     if run_dir is not None and wanted.is_dir() and not any(wanted.iterdir()):
         return wanted
     if wanted.is_file():
-        raise ValueError(f"The run directory {wanted} is a file. Choose another run_dir.")
+        raise UsageError(f"The run directory {wanted} is a file. Choose another run_dir.")
     wanted.parent.mkdir(parents=True, exist_ok=True)
     candidate, numbers = wanted, itertools.count(2)
     while True:

@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.files import replacing
 from lfp_lightning.runs.directory import METRICS
 
@@ -56,8 +57,12 @@ class MetricsFile(Logger):
         """Start with an earlier run's rows from before update ``step``, less its test results."""
         if not (earlier_run / METRICS).is_file():
             return
-        rows = [{key: value for key, value in row.items() if value} for row in _read(earlier_run / METRICS)]
-        self._write([row for row in rows if _precedes(row, step)])
+        try:
+            rows = [{key: value for key, value in row.items() if value} for row in _read(earlier_run / METRICS)]
+            rows = [row for row in rows if _precedes(row, step)]
+        except (ValueError, KeyError, csv.Error) as error:
+            raise UsageError(f"{earlier_run / METRICS} is damaged ({error!r}). Mend or remove it.") from error
+        self._write(rows)
 
     def _columns(self) -> list[str]:
         if not self._path.exists():
@@ -73,7 +78,9 @@ class MetricsFile(Logger):
 
 
 def _precedes(row: Mapping[str, str], step: int) -> bool:
-    return int(row.get("step", 0)) <= step and not any(key.startswith("test/") for key in row)
+    if None in row:
+        raise ValueError("a row has more cells than the header")
+    return int(row["step"]) <= step and not any(key.startswith("test/") for key in row)
 
 
 def _read(path: Path) -> Iterable[dict[str, str]]:

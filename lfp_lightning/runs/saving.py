@@ -1,4 +1,4 @@
-"""Callbacks that keep a run's readings and its last checkpoint on disk while it trains."""
+"""Keeping a run's readings and its last checkpoint on disk while it trains."""
 
 import multiprocessing
 import time
@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.engine.publisher import logged_step
 from lfp_lightning.core.files import replacing
 from lfp_lightning.record import save_records
-from lfp_lightning.runs.directory import LAST_CHECKPOINT, READINGS
+from lfp_lightning.runs.directory import READINGS
 
 STEPS_KEY = "steps"
+LOGGED_STEPS_KEY = "logged_steps"
 _WORKER_GRACE_SECONDS = 20
 
 
-class _Pace:
+class Pace:
     """Spaces out a job so that it takes about 1% of the run, however large its file grows."""
 
     def __init__(self) -> None:
@@ -43,9 +44,11 @@ class _Pace:
 class SaveReadings(Callback):
     """Writes ``readings.pt`` after the first update, every few seconds, at the end and on an exception."""
 
+    writes_report = True  # so the diagnostics leave it to the run to send one to wandb
+
     def __init__(self, directory: Path) -> None:
         self._path = directory / READINGS
-        self._pace = _Pace()
+        self._pace = Pace()
         self._training = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -70,6 +73,7 @@ class SaveReadings(Callback):
         self._save(trainer)
         # These metrics are all that spawned workers hand back to their parent.
         trainer.callback_metrics[STEPS_KEY] = torch.tensor(trainer.global_step)
+        trainer.callback_metrics[LOGGED_STEPS_KEY] = torch.tensor(logged_step(trainer, trainer.global_step))
 
     def _save(self, trainer: Trainer) -> None:
         with self._pace.job():
@@ -80,25 +84,11 @@ class SaveReadings(Callback):
                     logger.save()
 
 
-class SaveLastCheckpoint(Checkpoint):
-    """Writes ``checkpoints/last.ckpt`` at the end of training, and after epochs unless it did so seconds ago."""
-
-    def __init__(self, directory: Path) -> None:
-        self._path = directory / LAST_CHECKPOINT
-        self._pace = _Pace()
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.strategy.broadcast(self._pace.due):
-            with self._pace.job():
-                self._save(trainer)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
-
-    def _save(self, trainer: Trainer) -> None:
-        # Lightning writes in the temporary folder and then moves, which across file systems is a copy over the target.
-        if not trainer.is_global_zero:
-            trainer.save_checkpoint(self._path, weights_only=False)  # joins the collectives, and writes nothing
-            return
-        with replacing(self._path) as partial:
-            trainer.save_checkpoint(partial, weights_only=False)
+def save_checkpoint(trainer: Trainer, path: Path) -> None:
+    """Replace the checkpoint at ``path``. Every rank must call this."""
+    # Lightning writes in the temporary folder and then moves, which across file systems is a copy over the target.
+    if not trainer.is_global_zero:
+        trainer.save_checkpoint(path, weights_only=False)  # joins the collectives, and writes nothing
+        return
+    with replacing(path) as partial:
+        trainer.save_checkpoint(partial, weights_only=False)

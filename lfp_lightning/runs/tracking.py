@@ -1,5 +1,6 @@
 """Logging to wandb: online for a user who is logged in, and otherwise offline with no question and no connection."""
 
+import inspect
 import os
 import shlex
 import sys
@@ -10,27 +11,47 @@ from typing import Any, Literal, get_args
 
 from pytorch_lightning.loggers import WandbLogger
 
+from lfp_lightning.core.errors import UsageError
+
 WandbMode = Literal["auto", "online", "offline", "disabled"]
 
 _MODES = get_args(WandbMode)
 _STEP_AXIS = "trainer/global_step"
 
 
+class RunLogger(WandbLogger):
+    """The logger of a run's own wandb run, or of the one that the user has open.
+
+    Args:
+        owned: Whether the run is ours to finish.
+        corrections: Hyperparameters that take the place of the model's own.
+    """
+
+    def __init__(self, *, owned: bool, corrections: dict[str, Any], **options: Any) -> None:
+        super().__init__(**options)
+        self.owned, self._corrections = owned, corrections
+
+    def log_hyperparams(self, params: Any) -> None:
+        super().log_hyperparams({**params, **self._corrections})
+
+
 def choose_mode(requested: WandbMode) -> WandbMode:
     """Settle ``"auto"`` as far as ``WANDB_MODE`` does. What remains ``"auto"`` depends on the login."""
     if requested not in _MODES:
-        raise ValueError(f"wandb must be one of {', '.join(_MODES)}, not {requested!r}.")
+        raise UsageError(f"wandb must be one of {', '.join(_MODES)}, not {requested!r}.")
     from_environment: Any = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
     return from_environment if requested == "auto" and from_environment in _MODES else requested
 
 
-def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> WandbLogger:
-    """Start a wandb run that keeps its files in the run directory."""
+def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> RunLogger:
+    """Join the wandb run that is open, or start one that keeps its files in the run directory."""
     # wandb reads this once, on import and in its service process, and reports errors even when offline.
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    if mode != "offline" and wandb.login(prompt=False, verify=False):
+    if wandb.run is not None:
+        return RunLogger(owned=False, corrections=_optimizer_in_use(config), save_dir=directory, experiment=wandb.run)
+    if mode != "offline" and _logged_in():
         try:
             return _start(directory, config, mode="online")
         except wandb.Error as error:
@@ -38,14 +59,35 @@ def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> Wan
                 raise OSError(f"wandb could not start an online run ({error}). Pass --wandb offline.") from error
             print(f"wandb could not start an online run ({error}), so it logs offline.", file=sys.stderr)
     elif mode == "online":
-        raise ValueError("wandb cannot log online: run `wandb login` and unset WANDB_MODE, or pass --wandb offline.")
+        raise UsageError("wandb cannot log online: run `wandb login` and unset WANDB_MODE, or pass --wandb offline.")
     # The system monitor and the machine's metadata would ask a cloud's metadata server.
     return _start(directory, config, mode="offline", x_disable_stats=True, x_disable_meta=True)
 
 
-def _start(directory: Path, config: dict[str, Any], **settings: Any) -> WandbLogger:
+def _logged_in() -> bool:
     import wandb
 
+    if "prompt" in inspect.signature(wandb.login).parameters:
+        return wandb.login(prompt=False, verify=False)
+    return bool(wandb.api.api_key) and not wandb.setup().settings._offline  # Older logins would ask for a key.
+
+
+def _optimizer_in_use(config: dict[str, Any]) -> dict[str, Any]:
+    """Where the settings replace the model's optimizer: its hyperparameters, under the names that our models use."""
+    chosen = config.get("optimizer")
+    if not isinstance(chosen, dict) or "class_path" not in chosen:
+        return {}
+    settings = dict.fromkeys(("lr", "momentum", "nesterov", "weight_decay")) | chosen.get("init_args", {})
+    return {"optimizer": chosen["class_path"].rpartition(".")[2].lower(), **settings}
+
+
+def _start(directory: Path, config: dict[str, Any], **settings: Any) -> RunLogger:
+    import wandb
+
+    if in_use := _optimizer_in_use(config):
+        model = config.get("model", {})
+        arguments = {key: value for key, value in model.get("init_args", {}).items() if key not in in_use}
+        config = {**config, "model": {**model, "init_args": arguments}, **in_use}
     project = os.environ.get("WANDB_PROJECT") or wandb.setup().settings.project or "lfp-lightning"
     name = os.environ.get("WANDB_NAME", directory.name)
     # Started here and not by the logger, which passes arguments that wandb warns about.
@@ -53,7 +95,7 @@ def _start(directory: Path, config: dict[str, Any], **settings: Any) -> WandbLog
     run = wandb.init(project=project, name=name, dir=directory, config=config, settings=quiet)
     run.define_metric(_STEP_AXIS)
     run.define_metric("*", step_metric=_STEP_AXIS, step_sync=True)
-    return WandbLogger(save_dir=directory, project=project, experiment=run)
+    return RunLogger(owned=True, corrections=in_use, save_dir=directory, project=project, experiment=run)
 
 
 @contextmanager
@@ -70,9 +112,11 @@ def workers_write_to(directory: Path) -> Iterator[None]:
             os.environ["WANDB_DIR"] = previous
 
 
-def finish_wandb(logger: WandbLogger, summary: dict[str, Any], *, failed: bool) -> str:
-    """Close the run, and say where to see it."""
+def finish_wandb(logger: RunLogger, summary: dict[str, Any], *, failed: bool) -> str:
+    """Close the run if it is ours, and say where to see it."""
     run = logger.experiment
+    if not logger.owned:
+        return "logged to the run that was open, which stays open"
     if run.offline:
         where = f"offline; to upload it: wandb login && wandb sync {shlex.quote(os.path.relpath(Path(run.dir).parent))}"
     else:

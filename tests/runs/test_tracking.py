@@ -1,4 +1,4 @@
-"""The choice between online and offline. wandb's own login logic is real; only starting a run is replaced."""
+"""The choice between online and offline. Starting a run is replaced, and so is the login of a user who has one."""
 
 from pathlib import Path
 from unittest.mock import Mock
@@ -53,15 +53,14 @@ def test_online_without_a_login_says_how_to_log_in(started):
 
 
 def test_with_a_login_the_run_is_online_unless_offline_is_asked_for(started, monkeypatch):
-    monkeypatch.setattr(wandb, "login", Mock(return_value=True))
+    monkeypatch.setattr("lfp_lightning.runs.tracking._logged_in", Mock(return_value=True))
     start_wandb("auto", Path(), {})
     start_wandb("offline", Path(), {})
     assert modes(started) == ["online", "offline"]
-    wandb.login.assert_called_once_with(prompt=False, verify=False)
 
 
 def test_an_unreachable_server_does_not_stop_the_run_unless_online_was_asked_for(started, monkeypatch, capsys):
-    monkeypatch.setattr(wandb, "login", Mock(return_value=True))
+    monkeypatch.setattr("lfp_lightning.runs.tracking._logged_in", Mock(return_value=True))
     started.side_effect = [wandb.errors.CommError("timed out"), Mock(), wandb.errors.CommError("timed out")]
     start_wandb("auto", Path(), {})
     assert modes(started) == ["online", "offline"]

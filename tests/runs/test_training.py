@@ -1,12 +1,8 @@
-import json
-import signal
 from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 import yaml
-from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from torch.multiprocessing import ProcessRaisedException
@@ -14,34 +10,7 @@ from torch.multiprocessing import ProcessRaisedException
 from lfp_lightning.data import ParityData, SyntheticData
 from lfp_lightning.models import MLP
 from lfp_lightning.record import load_records
-from lfp_lightning.runs import train
-from tests.runs.helpers import OutputSize
-
-FILES = {"checkpoints", "config.yaml", "metrics.csv", "readings.pt", "report.html", "summary.json"}
-
-
-def run(*callbacks, model=None, data=None, **options):
-    torch.manual_seed(0)
-    options = {"run_dir": "out/run", "wandb": "disabled", "max_epochs": 3, "accelerator": "cpu", **options}
-    data = data or SyntheticData(batch_size=12)
-    return train(model or MLP(1, hidden=[4]), data, callbacks=[OutputSize(), *callbacks], **options)
-
-
-def summary(directory="out/run"):
-    return json.loads(Path(directory, "summary.json").read_text(), parse_constant=pytest.fail)
-
-
-def files(directory):
-    return {path.name for path in Path(directory).iterdir()}
-
-
-class AtStep(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == self.step:
-            self.action()
+from tests.runs.helpers import FILES, AtStep, files, run, summary
 
 
 def fail():
@@ -76,20 +45,11 @@ def test_a_run_that_fails_before_its_first_update_leaves_nothing(wandb):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize(
-    ("action", "error", "status"),
-    [(lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt, "interrupted"), (fail, RuntimeError, "failed")],
-)
-def test_a_run_that_is_cut_short_leaves_its_readings_and_a_report(action, error, status):
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(error):
-            run(AtStep(9, action))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, handler)
+def test_a_run_that_fails_leaves_its_readings_and_a_report():
+    with pytest.raises(RuntimeError):
+        run(AtStep(9, fail))
     assert files("out/run") == FILES
-    assert (summary()["status"], summary()["steps"]) == (status, 9)
+    assert (summary()["status"], summary()["steps"]) == ("failed", 9)
     assert [reading["step"] for reading in load_records("out/run/readings.pt")[0].history] == [0, 4, 8]
 
 
@@ -115,13 +75,6 @@ def test_a_bad_checkpoint_is_refused(path, message):
     with pytest.raises((ValueError, OSError), match=message):
         run(ckpt_path=path)
     assert not Path("out").exists()
-
-
-@pytest.mark.filterwarnings("ignore:.*Training has diverged")
-def test_a_diverged_run_says_so_in_valid_json(capsys):
-    run(model=MLP(1, hidden=[4], optimizer="sgd", lr=1e12))
-    assert summary()["metrics"]["train/loss"] is None
-    assert "diverged" in capsys.readouterr().out
 
 
 def test_the_users_own_logger_and_checkpoints_are_kept():

@@ -129,13 +129,13 @@ class TrainerHooks(AnyCallback):
         self._progress = self._watch.progress() if self._record.history else None
         first_rank, self._watch, self._reader = self._reader.ranks.rank == 0, None, Reader()
         if first_rank and self._handoff.in_worker and self._record.history:
-            self._handoff.send(self.state_dict())
+            self._handoff.send(self.state_dict() | self._record.to_state())
 
     def state_dict(self) -> dict[str, Any]:
         if not self.record.history:
             return {}
         progress = self._progress if self._watch is None else self._watch.progress()
-        return self.record.to_state() | {"progress": progress}
+        return self.record.to_state(thin=True) | {"progress": progress}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # `trainer.test(ckpt_path="best")` would otherwise cut the history back to that checkpoint.
