@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
+from lfp_lightning.report.panel import Panel
 from lfp_lightning.report.readings import Column, as_array
 
 Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots", "rings"]
@@ -79,6 +80,7 @@ class Chart:
     Attributes:
         key: Its name in wandb and on disk. It must differ from the names of the scalars, which share wandb's keys.
         caption: How to read it, for someone who has not seen it before.
+        panels: Pictures side by side, in place of axes.
     """
 
     key: str
@@ -89,11 +91,13 @@ class Chart:
     series: Sequence[Series] = ()
     levels: Sequence[Level] = ()
     heatmap: Heatmap | None = None
+    panels: Sequence[Panel] = ()
 
     @cached_property
     def frame_steps(self) -> list[int]:
         """The steps at which all that moves was read."""
-        steps = [values.steps for s in self.series for values in (s.x, s.y) if isinstance(values, Column)]
+        parts = [*(values for s in self.series for values in (s.x, s.y)), *(panel.values for panel in self.panels)]
+        steps = [values.steps for values in parts if isinstance(values, Column)]
         return reduce(np.intersect1d, steps).tolist() if steps else []
 
     @property
@@ -142,6 +146,8 @@ class Chart:
 
     @property
     def blank(self) -> bool:
+        if self.panels:
+            return False
         if self.heatmap is not None:
             return not np.isfinite(self.heatmap.values).any()
         moving = [series for series in self.series if series.moves]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.report import expected, training, views
+from lfp_lightning.report import expected, scenes, training, views
 from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.run import Run
@@ -13,7 +13,7 @@ from lfp_lightning.report.wording import probe_in_words
 
 @dataclass(frozen=True)
 class Section:
-    """One diagnostic's part of a report, or with no ``name`` that of the model's own log."""
+    """One diagnostic's part of a report, or with no ``name`` the run's scenes or the model's own log."""
 
     name: str
     heading: str
@@ -43,6 +43,7 @@ def contents(runs: Run | Iterable[Run]) -> Report:
 def _sections(run: Run) -> Iterator[Section]:
     if len({record.name for record in run.records}) < len(run.records):
         raise UsageError(f"Two diagnostics of {run.name} share a name. Give each its own with `name=`.")
+    yield Section("", "", [], list(scenes.charts(run.records)))
     for record in run.records:
         if "expected" in record.context and record.history:
             found, charts = [expected.finding(record)], [expected.chart(record)]
@@ -55,7 +56,8 @@ def _sections(run: Run) -> Iterator[Section]:
             record.name,
             f"{view.question} ({record.name})" if view.question and several else view.question or record.name,
             [finding for finding in everything if _owner(finding, run) == record.name],
-            views.charts(record),
+            # A scene shows all that the plain fit does.
+            [chart for chart in views.charts(record) if chart.key != "fit" or not record.context.get("scenes")],
             scores=list(view.scores(record)),
             data=probe_in_words(record),
             gloss=view.gloss,

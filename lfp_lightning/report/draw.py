@@ -8,7 +8,9 @@ from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as DrawnAxis
-from matplotlib.figure import Figure
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.image import imread
 
 from lfp_lightning.report import style
@@ -29,9 +31,26 @@ _LEGEND_CHARACTERS = 88  # what fits on one line under a figure
 
 def draw(chart: Chart) -> Figure:
     """The chart at its last reading."""
+    if chart.panels:
+        figure = style.new_figure(3.0 * len(chart.panels), 3.8)
+        draw_panels(figure, chart)
+        return figure
     figure = style.new_figure()
     draw_on(figure.add_subplot(), chart)
     return figure
+
+
+def draw_panels(figure: Figure | SubFigure, chart: Chart) -> None:
+    """Draw the chart's pictures side by side."""
+    figure.suptitle(_literal(f"{chart.title}, step {chart.frame_steps[-1]:,}"), fontsize=11, x=0.01, ha="left")
+    for axes, panel in zip(figure.subplots(1, len(chart.panels), squeeze=False)[0], chart.panels, strict=True):
+        axes.imshow(panel.pixels(), interpolation="nearest")
+        axes.set(xticks=[], yticks=[], facecolor=style.REFERENCE)
+        axes.set(xlabel=_literal(chart.x.label), ylabel=_literal(chart.y.label))
+        axes.set_title(_literal(panel.title), fontsize=10)
+        if panel.colormap:
+            colours = ScalarMappable(Normalize(*panel.at()[1:]), panel.colormap)
+            figure.colorbar(colours, cax=axes.inset_axes((1.03, 0, 0.05, 1)))
 
 
 def draw_on(axes: Axes, chart: Chart) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks, quantity_and_unit
 from lfp_lightning.report.chart import Chart, Heatmap, Level, Series
+from lfp_lightning.report.panel import Panel, data_url
 from lfp_lightning.report.readings import Column
+from lfp_lightning.report.wording import number
 
 Json = dict[str, Any]
 
@@ -41,6 +43,8 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
         axis of steps ``cursor``, the position of each stop on it. ``axes`` says how to number an axis after a zoom.
     """
     shown = _shown_steps(chart, stops)
+    if chart.panels:
+        return _panels(chart, shown)
     data = [_heatmap(chart, chart.heatmap)] if chart.heatmap else []
     data += [_band(chart, series) for series in chart.series if series.band is not None]
     curves = [series for series in chart.series if series.moves or chart.shows(series)]
@@ -60,7 +64,30 @@ def specification(chart: Chart, stops: Sequence[int]) -> Json:
 
 def frame_bytes(chart: Chart) -> int:
     """What one more stop of the slider adds to the page."""
-    return sum(len(json.dumps(_moving_part(chart, series))) for series in chart.series if series.moves)
+    curves = [_moving_part(chart, series) for series in chart.series if series.moves]
+    return len(json.dumps([*curves, *(_picture(panel) for panel in chart.panels if isinstance(panel.values, Column))]))
+
+
+def _panels(chart: Chart, steps: Sequence[int]) -> Json:
+    """Plain pictures, for which the page needs no Plotly."""
+    moving = {index: panel for index, panel in enumerate(chart.panels) if isinstance(panel.values, Column)}
+    ramp = np.linspace(0, 1, 32)[None]
+    return {
+        "panels": [
+            {
+                "title": panel.title,
+                "bar": panel.colormap and data_url(Panel("", ramp, np.array([0, 1]), panel.colormap).pixels()),
+                "still": None if index in moving else _picture(panel),
+            }
+            for index, panel in enumerate(chart.panels)
+        ],
+        "frames": [{"step": step, "panels": {i: _picture(p, step) for i, p in moving.items()}} for step in steps],
+    }
+
+
+def _picture(panel: Panel, step: float = math.inf) -> Json:
+    _, low, high = panel.at(step)
+    return {"source": data_url(panel.pixels(step)), "low": number(low, 2), "high": number(high, 2)}
 
 
 def _numbering(axis: Axis | StepAxis) -> Json:

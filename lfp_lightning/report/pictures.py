@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lfp_lightning.core.files import replacing
 from lfp_lightning.record import Record
+from lfp_lightning.report import scenes
 from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.contents import contents, distinct
 from lfp_lightning.report.overlays import overlays
@@ -29,7 +30,8 @@ def figures(record: Record, *, keys: Collection[str] | None = None) -> dict[str,
     """
     from lfp_lightning.report.draw import draw, draw_png
 
-    drawn = {chart.key: draw(chart) for chart in charts(record) if keys is None or chart.key in keys}
+    wanted = [*scenes.charts([record]), *charts(record)]
+    drawn = {chart.key: draw(chart) for chart in wanted if keys is None or chart.key in keys}
     if record.figure_png and (keys is None or "figure" in keys):
         drawn["figure"] = draw_png(record.figure_png)
     return drawn

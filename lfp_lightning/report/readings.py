@@ -41,7 +41,7 @@ def column(record: Record[R], get: Getter[R]) -> Column:
     """The numbers that ``get`` finds in the readings, where they have the shape that they have in the last."""
     found = []
     for reading in record.history:
-        with suppress(KeyError):
+        with suppress(LookupError):
             if (shape := shape_of(entry := get(reading))) is not None:
                 found.append((reading["step"], entry, shape))
     found = [(step, entry, shape) for step, entry, shape in found if shape == found[-1][2] and 0 not in shape]

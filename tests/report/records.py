@@ -100,3 +100,23 @@ def plugin_record(steps=STEPS, name="mine"):
 
 def all_records(steps=STEPS):
     return [spectrum_record(steps), lfp_record(steps), lyapunov_record(steps), plugin_record(steps)]
+
+
+def scene_record(name, source, kind, target, network, steps=(0, 10, 100), **scene):
+    """A record with one scene, in which the network shows `network(step)`."""
+    scene = {"name": "", "kind": kind, "target": target, "x": None, "extent": None, "inputs": None} | scene
+    history = [{"step": step, "epoch": 0, "scenes": [network(step)]} for step in steps]
+    return Record(name, "spectrum", history, {"scenes": [scene], "probe_source": source})
+
+
+PHOTOGRAPH = torch.rand(12, 16, 3, generator=torch.Generator().manual_seed(0))
+HELD_OUT = (torch.arange(12 * 16).view(12, 16, 1) % 5 == 0).expand(12, 16, 3)
+
+
+def image_records():
+    """The network fades in, as step / 100, and on held-out pixels is too bright by 0.1."""
+    train, val = PHOTOGRAPH.where(~HELD_OUT, math.nan), PHOTOGRAPH.where(HELD_OUT, math.nan)
+    return [
+        scene_record("spectrum", "train", "image", train, lambda step: train * step / 100),
+        scene_record("held_out", "val", "image", val, lambda step: val * step / 100 + 0.1),
+    ]

@@ -1,5 +1,7 @@
 """The report in headless Chromium, found on the PATH or through LFP_CHROMIUM."""
 
+import base64
+import io
 import math
 import os
 import shutil
@@ -7,9 +9,20 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from lfp_lightning.report import Run, write_report
-from tests.report.records import STEPS, all_records, lfp_record, output_at, plugin_record, spectrum_record
+from tests.report.records import (
+    HELD_OUT,
+    PHOTOGRAPH,
+    STEPS,
+    all_records,
+    image_records,
+    lfp_record,
+    output_at,
+    plugin_record,
+    spectrum_record,
+)
 
 MARKUP = '<b>$x$</b></script><img src="missing.png"> & "%{y}"'
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
@@ -189,3 +202,14 @@ def test_on_a_phone_three_runs_fit_the_screen_and_a_swipe_on_a_chart_scrolls(bro
             finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}] if y else []})
         page.wait_for_function("before => scrollY > before + 100", arg=before, timeout=20_000)
         assert x_range(page.locator("figure.chart").first) == whole
+
+
+def test_the_slider_moves_the_image_and_its_residuals(browser):
+    with opened(browser, Run("run", image_records()), **PHONE) as page:
+        page.locator("#slider").fill("1")
+        assert page.locator("[data-key=scene] .at").inner_text() == "at step 10"
+        source = page.get_by_alt_text("Network").get_attribute("src").split(",")[1]
+        pixels = np.array(Image.open(io.BytesIO(base64.b64decode(source))))[..., :3]
+        np.testing.assert_allclose(pixels, 255 * (PHOTOGRAPH / 10 + 0.1 * HELD_OUT), atol=0.51)
+        assert page.get_by_alt_text("Residual, held-out pixels").is_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 390

@@ -19,7 +19,7 @@ const slider = document.getElementById("slider");
 const stops = timeline ? timeline.dataset.stops.split(" ").map(Number) : [];
 const charts = [...document.querySelectorAll("figure.chart")].map((figure) => ({
   figure,
-  plot: figure.querySelector(".plot"),
+  plot: figure.querySelector(".plot, .panels"),
   drawnAt: undefined,
   hidden: new Set(),
   ...JSON.parse(figure.querySelector("script").textContent),
@@ -35,11 +35,16 @@ function themed(part) {
   return JSON.parse(JSON.stringify(part), swap);
 }
 
-/** The chart's traces at its latest reading up to `step`. Diagnostics differ in schedule, so each says its own step. */
-function tracesAt(chart, step) {
-  if (!chart.frames.length) return chart.data;
+/** The chart's latest reading up to `step`. Diagnostics differ in schedule, so each chart says its own step. */
+function frameAt(chart, step) {
   const frame = chart.frames.findLast((candidate) => candidate.step <= step);
   chart.figure.querySelector(".at").textContent = frame ? `at step ${frame.step.toLocaleString("en")}` : "not yet read";
+  return frame;
+}
+
+function tracesAt(chart, step) {
+  if (!chart.frames.length) return chart.data;
+  const frame = frameAt(chart, step);
   const moving = chart.frames[0].traces;
   return chart.data.map((trace, index) => (index in moving ? { ...trace, ...(frame?.traces[index] ?? { y: [] }) } : trace));
 }
@@ -98,7 +103,32 @@ function layoutAt(chart, stop) {
   return layout;
 }
 
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** The pictures stay in place and only change their source, so that the page does not jump. */
+function drawPanels(chart, stop) {
+  const frame = frameAt(chart, stops[stop] ?? Infinity);
+  chart.panels.forEach(({ title, bar, still }, index) => {
+    if (!chart.plot.children[index]) {
+      const scale = bar ? [element("span"), element("img", { src: bar, alt: "to" }), element("span")] : [];
+      const picture = element("img", { className: "picture", alt: title });
+      chart.plot.append(element("div", {}, title, picture, element("div", { className: "scale" }, ...scale)));
+    }
+    const panel = chart.plot.children[index];
+    const { source, low, high } = still ?? (frame ?? chart.frames[0]).panels[index];
+    panel.style.visibility = still || frame ? "visible" : "hidden";
+    panel.querySelector(".picture").src = source;
+    panel.querySelectorAll("span").forEach((end, side) => (end.textContent = side ? high : low));
+  });
+  chart.drawnAt = stop;
+}
+
 function draw(chart, stop) {
+  if (chart.panels) return drawPanels(chart, stop);
   const traces = themed(tracesAt(chart, stops[stop] ?? Infinity));
   for (const trace of traces) {
     trace.visible = !chart.hidden.has(trace.meta);
@@ -115,8 +145,8 @@ function draw(chart, stop) {
   }
 }
 
-function onScreen(element) {
-  const { top, bottom } = element.getBoundingClientRect();
+function onScreen(part) {
+  const { top, bottom } = part.getBoundingClientRect();
   return bottom > -200 && top < innerHeight + 200;
 }
 
