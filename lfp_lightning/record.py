@@ -53,6 +53,22 @@ class SpectrumReading(FitReading, total=False):
     low_error: float
     high_error: float
     grid_error: Tensor  # (G,)
+    band_edges: Tensor  # (B + 1,)
+    band_error: Tensor  # (B,), over the target in the band
+    band_size: Tensor  # (B,), over the whole target
+    total_error: float
+    trend_error: float
+    variation: float  # the prediction's standard deviation over the points
+    resolved_frequency: float
+    psnr: float
+    accuracy: float
+    output_error: Tensor  # (outputs,)
+    output_band_error: Tensor  # (outputs, B)
+    term_sizes: Tensor  # (terms,), the root mean square residual of each term of the loss, in its own unit
+    term_band_errors: list[Tensor]
+    split_errors: Tensor  # (2,), total_error on the training and on the held-out points of a probe that has both
+    learning_rate: float
+    scenes: list[Tensor]  # the prediction in each of context["scenes"]; most readings of a long run have none
 
 
 class LFPReading(FitReading, total=False):

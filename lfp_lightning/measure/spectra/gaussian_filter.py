@@ -75,8 +75,9 @@ class GaussianFilter:
         if y is not None:
             over, sample = (0, *self.axes), self._sample(y)
             centred = sample - sample.mean(over, keepdim=True)
-            variances = centred.square().mean(over, keepdim=True)
-            scales = output_weights(variances.flatten()).sqrt().view_as(variances)
+            by_output = sample.movedim(over, tuple(range(-len(over), 0))).flatten(-len(over))
+            weights = output_weights(by_output.reshape(-1, by_output.shape[-1]))
+            scales = weights.sqrt().view([1 if axis in over else size for axis, size in enumerate(sample.shape)])
             self._target = (sample, scales, self._norms(centred * scales))
 
     def _sample(self, values: Tensor) -> Tensor:

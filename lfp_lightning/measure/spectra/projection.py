@@ -28,8 +28,8 @@ def _top_eigenpair(product: Callable[[Tensor], Tensor], size: int, tolerance: fl
 def principal_direction(centred: Tensor) -> tuple[Tensor, str | None]:
     """The first principal direction of ``centred`` (n, d), and a remark if the sample does not pin it down."""
     n, d = centred.shape
-    if d == 1:
-        return centred.new_ones(1), None
+    if d == 1 or not centred.any():
+        return centred.new_ones(d) / d**0.5, None
     if d <= _LARGEST_DENSE_COVARIANCE:
         variances, directions = torch.linalg.eigh(centred.T @ centred)
         direction, first, second = directions[:, -1], float(variances[-1]), float(variances[-2])

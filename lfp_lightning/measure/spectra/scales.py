@@ -3,17 +3,21 @@
 import torch
 from torch import Tensor
 
-# Below this ratio of spreads, such as that of an image's colours, outputs are pooled as they are.
+# Below this ratio of ranges, such as that of an image's colours or of one-hot labels, outputs are pooled as they are.
 _UNLIKE_SCALES = 3.0
 
 
-def output_weights(variance: Tensor) -> Tensor:
-    """What to multiply each output's energy by before pooling, from its target's ``variance`` (C,).
+def output_weights(target: Tensor) -> Tensor:
+    """What to multiply each output's energy by before pooling, (C,), for a ``target`` of shape (C, values).
 
-    >>> output_weights(torch.tensor([1.0, 2.0])).tolist(), output_weights(torch.tensor([1.0, 100.0, 0.0])).tolist()
-    ([1.0, 1.0], [100.0, 1.0, 1.0])
+    >>> output_weights(torch.tensor([[0.0, 1], [0, 2]])).tolist()
+    [1.0, 1.0]
+    >>> output_weights(torch.tensor([[0.0, 1], [0, 10], [5, 5]])).tolist()
+    [100.0, 1.0, 1.0]
     """
-    varying = variance > 1e-24 * variance.max()
-    if not varying.any() or variance.max() <= _UNLIKE_SCALES**2 * variance[varying].min():
+    low, high = target.aminmax(dim=1)
+    ranges, variance = high - low, target.var(1, correction=0)
+    varying = ranges > 1e-6 * torch.maximum(low.abs(), high.abs())
+    if not varying.any() or ranges[varying].max() <= _UNLIKE_SCALES * ranges[varying].min():
         return torch.ones_like(variance)
     return (variance.max() / variance).where(varying, 1.0)

@@ -92,7 +92,7 @@ class TargetSpectrum:
             self.axes = find_axes(y.detach().cpu()) if axes is None else check_axes(axes, y.shape)
         sides = tuple(y.shape[axis] for axis in self.axes)
         points, self._y = as_rows(x), self._channels_first(as_rows(y))
-        _check_points(points, self._y)
+        _check_points(points, self._y, along_inputs=not sides)
         self.notes: list[str] = []
         wanted = None if frequencies is None else _as_frequencies(frequencies, points.shape[1])
         centred = points - points.mean(0)
@@ -108,7 +108,7 @@ class TargetSpectrum:
         # An image's mean is one number for each channel: what all the images share still has a spectrum.
         self._pixels = math.prod(sides)
         self._mean = self._mean_of(self._y)
-        self._scales = output_weights(self._mean_of((self._y - self._mean).square())[:: self._pixels]).sqrt()
+        self._scales = output_weights(self._y.view(len(y), -1, self._pixels).transpose(0, 1).flatten(1)).sqrt()
         self._spread = self._size(self._y - self._mean)
         box = GridBox.of_shape(sides) if sides else find_box(points) if _has_ends(self._basis, points) else None
         self._detrend = None if box is None else Detrender(box, self._y, along_outputs=bool(sides))
@@ -238,14 +238,14 @@ def _has_ends(basis: Basis, points: Tensor) -> bool:
     return isinstance(basis, GridBasis) or (points.shape[1] == 1 and len(points.unique()) >= _FEWEST_TO_DETREND)
 
 
-def _check_points(points: Tensor, y: Tensor) -> None:
+def _check_points(points: Tensor, y: Tensor, *, along_inputs: bool) -> None:
     if len(points) != len(y):
         raise ValueError(f"There are {len(points)} inputs and {len(y)} targets. Give one target for each input.")
     for name, values in (("inputs", points), ("targets", y)):
         if not values.isfinite().all():
             row = int((~values.isfinite()).any(1).nonzero()[0])
             raise ValueError(f"The {name} hold NaN or infinity, first in row {row}. Remove or fill such rows.")
-        if (values == values[0]).all():
+        if (values == values[0]).all() if along_inputs else values is y and y.min() == y.max():
             raise ValueError(
                 f"The {name} are the same in all {len(y)} rows, so there is no spectrum. Use varied points."
             )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+from lfp_lightning.core.periods import period_text
+
 Kind = Literal["period", "cycles", "radians", "degree"]
 # An octave's round frequency lies this far above its lower edge.
 _TO_CENTRE = 1 / 0.7
@@ -23,6 +25,7 @@ class Unit:
         kind: A period in steps, cycles across the domain, radians as they are, or a Walsh degree.
         length: The domain's longest side, in the unit of the frequencies.
         domain: What the cycles are counted across.
+        seconds: Where the only input is time, the seconds in one unit of it. Text then gives periods.
 
     >>> series = Unit("period", 48.0)
     >>> series.span(0.275, 0.55), series.keys([0.275, 0.55, 1.1])
@@ -34,6 +37,7 @@ class Unit:
     kind: Kind = "radians"
     length: float = 1.0
     domain: str = "image"
+    seconds: float | None = None
 
     @property
     def label(self) -> str:
@@ -53,6 +57,8 @@ class Unit:
 
     def name(self, frequency: float) -> str:
         """One frequency, as a noun."""
+        if self.seconds:
+            return f"a period of {period_text(frequency, self.seconds)}"
         figure = _figure(self.value(frequency))
         return {
             "period": f"a period of {figure} steps",
@@ -66,6 +72,8 @@ class Unit:
         if self.kind == "degree":
             first, last = math.ceil(low), math.floor(high)
             return f"degree {first}" if first == last else f"degrees {first} to {last}"
+        if self.seconds:
+            return f"periods of {period_text(high, self.seconds)} to {period_text(low, self.seconds)}"
         ends = " to ".join(map(_figure, sorted([self.value(low), self.value(high)])))
         return {
             "period": f"periods of {ends} steps",
@@ -77,7 +85,7 @@ class Unit:
         """Everything below a band edge."""
         if self.kind == "degree":
             return f"up to degree {math.floor(edge)}"
-        return f"{'down' if self.kind == 'period' else 'up'} to {self.name(edge)}"
+        return f"{'down' if self.kind == 'period' or self.seconds else 'up'} to {self.name(edge)}"
 
     def labels(self, edges: Sequence[float]) -> list[str]:
         """The name of each band."""

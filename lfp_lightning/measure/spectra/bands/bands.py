@@ -1,6 +1,7 @@
 """The bands of one target, and the errors of any residual in them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,22 @@ _NEGLIGIBLE, _ROUNDING = 1e-5, 1e-12
 # How many standard deviations of sampling noise a band of the target must clear.
 _SIGNIFICANCE = 3.0
 _NUMBERS_AT_ONCE = 1 << 22
+
+
+class BandReport(NamedTuple):
+    """What one pass over residuals with leading axes (...) gives.
+
+    Attributes:
+        errors: ‖residual in the band‖ / ‖target in the band‖, (..., B). NaN where the target has nothing.
+        output_errors: The same for each output, (..., C, B).
+        sizes: ‖residual in the band‖ / ‖target − its mean‖, (..., B): also where the target has nothing.
+        trend: ‖the residual's mean and tilt‖ / ‖target − its mean‖, (...).
+    """
+
+    errors: Tensor
+    output_errors: Tensor
+    sizes: Tensor
+    trend: Tensor
 
 
 class Bands:
@@ -40,6 +57,7 @@ class Bands:
             B is 0 where there is no spectrum: fewer than eight points, or neither inputs nor axes.
         axes: The axes that were taken.
         method: ``"grid"``, ``"scattered"``, ``"walsh"``, ``"filter"`` or ``"none"``.
+        box: The grid or box on which a Fourier series is taken, if one is.
         layout: Arranges values as (samples, channels, points).
         unit: Names the bands in the user's terms: ``unit.labels(edges.tolist())``.
         present: Whether the target has something in each band that clears the sampling noise, (B,).
@@ -72,6 +90,7 @@ class Bands:
         self.layout = Layout(target.shape, self.axes, leading, mask)
         self._splitter = self._choose_splitter(inputs, like)
         self.edges, self.method = self._splitter.edges, self._splitter.name
+        self.box = self._splitter.box if isinstance(self._splitter, SeriesSplitter) else None
         self.unit: Unit = self._choose_unit() if like is None else like.unit
         self._mask = None if mask is None else self.layout(mask[None])[0]
         if self._mask is not None and self._mask.all():
@@ -85,7 +104,10 @@ class Bands:
         self.spread = (self._variance / share).sqrt()
         rounding = _ROUNDING * signals.square().mean((0, 1, 3))
         self._variance = self._variance.where(self._variance > rounding, 0.0)
-        self._weights: Tensor = output_weights(self._variance) if like is None else like._weights
+        if like is not None and len(like._weights) == len(mean):
+            self._weights: Tensor = like._weights
+        else:
+            self._weights = output_weights((centred[0] + mean[:, None]).transpose(0, 1).flatten(1))
         energies = self._energies(centred)
         self._target = energies.bands[0]
         self._present_in = self._clears(self._target, energies.noise[0], rounding[:, None])
@@ -104,30 +126,37 @@ class Bands:
         Returns:
             (..., B), or (..., C, B), in float64 on the CPU. NaN where the target has nothing.
         """
+        report = self.report(residual)
+        return report.output_errors if per_output else report.errors
+
+    def report(self, residual: Tensor) -> BandReport:
+        """The band errors of ``residual``, as in :meth:`errors`, with its size in each band and in the trend."""
         leading, signals = self._split_leading(residual)
-        energy = self._energies(signals).bands
-        if per_output:
-            ratio = (energy / self._target).where(self._present_in, torch.nan)
-        else:
-            ratio = ((self._weights @ energy) / (self._weights @ self._target)).where(self.present, torch.nan)
-        return ratio.clamp(min=0).sqrt().reshape(*leading, *ratio.shape[1:])
+        energy, _, trend = self._energies(signals)
+        pooled = (self._weights @ energy).clamp(min=0)
+        parts = (
+            (pooled / (self._weights @ self._target)).where(self.present, torch.nan),
+            (energy.clamp(min=0) / self._target).where(self._present_in, torch.nan),
+            _ratio(pooled, self._weights @ self._variance),
+            _ratio(trend @ self._weights, self._weights @ self._variance),
+        )
+        return BandReport(*(part.sqrt().reshape(leading + part.shape[1:]) for part in parts))
 
     def total_error(self, residual: Tensor, *, per_output: bool = False) -> Tensor:
         """‖residual‖ / ‖target − its mean‖, as (...) or (..., C), for arguments as in :meth:`errors`."""
         leading, signals = self._split_leading(residual)
-        return self._relative(signals.square().mean((1, 3)), leading, per_output)
+        energy, variance = signals.square().mean((1, 3)), self._variance
+        if not per_output:
+            energy, variance = energy @ self._weights, variance @ self._weights
+        return _ratio(energy, variance).sqrt().reshape(leading + energy.shape[1:])
 
-    def trend_error(self, residual: Tensor, *, per_output: bool = False) -> Tensor:
-        """‖the residual's mean and tilt‖ / ‖target − its mean‖, as (...) or (..., C)."""
-        leading, signals = self._split_leading(residual)
-        return self._relative(self._energies(signals).trend, leading, per_output)
+    def trend_error(self, residual: Tensor) -> Tensor:
+        """‖the mean and tilt of ``residual``‖ / ‖target − its mean‖, (...)."""
+        return self.report(residual).trend
 
     def sizes(self, residual: Tensor) -> Tensor:
-        """‖residual in each band‖ / ‖target − its mean‖, (..., B): also where the target has nothing."""
-        leading, signals = self._split_leading(residual)
-        energy = (self._weights @ self._energies(signals).bands).clamp(min=0)
-        variance = self._weights @ self._variance
-        return (energy / variance).sqrt().where(variance > 0, torch.nan).reshape(*leading, len(self.present))
+        """‖``residual`` in each band‖ / ‖target − its mean‖, (..., B)."""
+        return self.report(residual).sizes
 
     def _choose_splitter(self, inputs: Tensor | None, like: "Bands | None") -> Splitter:
         if self.axes:
@@ -140,9 +169,9 @@ class Bands:
         return splitter_for(points, None if like is None else like._splitter)
 
     def _choose_unit(self) -> Unit:
-        if not isinstance(self._splitter, SeriesSplitter):
+        if self.box is None:
             return Unit("degree" if self.method == "walsh" else "radians")
-        sides = self._splitter.box.lengths.tolist()
+        sides = self.box.lengths.tolist()
         if len(sides) > 1 and self.method == "grid":
             return Unit("cycles", max(sides), "image" if len(sides) == 2 else "volume")
         return Unit("period" if self.axes else "radians", max(sides))
@@ -152,12 +181,6 @@ class Bands:
         leaked = self._splitter.leakage * torch.maximum(padded[..., :-2], padded[..., 2:])
         floor = _NEGLIGIBLE * energy.clamp(min=0).sum(-1, keepdim=True) + rounding
         return energy > floor + leaked.clamp(min=0) + _SIGNIFICANCE * noise
-
-    def _relative(self, energy: Tensor, leading: torch.Size, per_output: bool) -> Tensor:
-        variance = self._variance
-        if not per_output:
-            energy, variance = energy @ self._weights, variance @ self._weights
-        return (energy / variance).sqrt().where(variance > 0, torch.nan).reshape(leading + energy.shape[1:])
 
     def _split_leading(self, residual: Tensor) -> tuple[torch.Size, Tensor]:
         shape = self.layout.shape
@@ -187,6 +210,10 @@ class Bands:
         bands[~finite], trend[~finite] = torch.nan, torch.nan
         bands, noise, trend = (part.unflatten(0, signals.shape[:3]).mean(1) for part in (bands, noise, trend))
         return Energies(bands, noise / signals.shape[1] ** 0.5, trend)
+
+
+def _ratio(energy: Tensor, variance: Tensor) -> Tensor:
+    return (energy / variance).where(variance > 0, torch.nan)
 
 
 def _checked(inputs: Tensor | None, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
