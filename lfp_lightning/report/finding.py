@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
+Diagnosis = Literal[
+    "healthy", "still_learning", "not_learning", "unstable", "too_smooth", "too_rough", "overfitting", "term_imbalance"
+]
 DIVERGED = "Lower the learning rate, or clip the gradients: the network's values reached NaN or infinity."
 
 
@@ -12,10 +16,12 @@ class Finding:
 
     Attributes:
         key: A stable name that starts with the diagnostic's, such as ``"lfp/max_gap"``.
-        text: The statement, with its numbers.
+        text: The statement, with its numbers. A view leaves it empty for a value that is worth a summary's column, but
+            says too little to be read out.
         value: What ``key`` names.
         advice: What to try next, if anything.
         details: The statement's further numbers, by key.
+        diagnosis: The run's state or fault. At most one finding of a run has one.
     """
 
     key: str
@@ -23,6 +29,7 @@ class Finding:
     value: float | str
     advice: str | None = field(default=None, kw_only=True)
     details: Mapping[str, float | str] = field(default_factory=dict, kw_only=True)
+    diagnosis: Diagnosis | None = field(default=None, kw_only=True)
 
     @property
     def values(self) -> dict[str, float | str]:

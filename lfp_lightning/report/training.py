@@ -14,7 +14,6 @@ from lfp_lightning.report.readings import wants_log_scale
 from lfp_lightning.report.run import Run, names_accuracy, split_of
 from lfp_lightning.report.wording import capitalised, listed, number, percent
 
-_OVERFITTING = 0.2  # training accuracy above held-out accuracy
 _TIED_ACCURACY = 0.01
 
 
@@ -77,13 +76,8 @@ def findings(run: Run) -> Iterator[Finding]:
             "loss", f"Last logged: {text}.", [*losses.values()][-1], advice=DIVERGED if diverged(run) else None
         )
     if accuracies := _accuracies(run):
-        trained = [value for name, value in accuracies.items() if split_of(name) == 0]
-        held_out = [value for name, value in accuracies.items() if split_of(name) in (1, 2)]
-        advice = None
-        if trained and held_out and (lead := trained[-1] - held_out[-1]) > _OVERFITTING:
-            advice = f"Try more training data: held-out accuracy is {100 * lead:.0f} points below training accuracy."
         text = listed([f"{_in_words(name)} {percent(value)}" for name, value in accuracies.items()])
-        yield Finding("accuracy", f"Last logged: {text}.", [*accuracies.values()][-1], advice=advice)
+        yield Finding("accuracy", f"Last logged: {text}.", [*accuracies.values()][-1])
 
 
 def scores(run: Run) -> Iterator[Score]:

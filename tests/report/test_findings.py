@@ -52,22 +52,10 @@ def test_a_reversed_order_is_reported_as_such():
     assert by_key(spectrum_record(times=(520, 12)))["spectrum/low_first_share"].text.startswith("High frequencies")
 
 
-def test_a_frequency_still_being_learned_gets_its_error_and_the_advice_to_go_on():
+def test_a_frequency_still_being_learned_gets_its_error():
     found = by_key(spectrum_record([0, 50, 100, 200]))
     assert f"frequency 5 has an error of {100 * math.exp(-200 / 520):.0f}%" in found["spectrum/not_learned"].text
-    assert found["spectrum/not_learned"].advice.startswith("Train for longer")
     assert "spectrum/all_learned_by_step" not in found["spectrum/learned"].values
-
-
-def test_a_stalled_frequency_is_not_called_falling():
-    assert "Fourier features" in by_key(spectrum_record(times=(12, 1e9)))["spectrum/not_learned"].advice
-
-
-def test_jitter_is_not_called_falling():
-    record = spectrum_record(range(0, 2001, 100), times=(12, 1e9))
-    for index, reading in enumerate(reversed(record.history)):
-        reading["error"][1] = 0.8 + 0.05 * (index % 3)
-    assert "did not fall steadily" in by_key(record)["spectrum/not_learned"].advice
 
 
 def test_a_frequency_learned_and_lost_does_not_count():
@@ -137,12 +125,14 @@ def test_a_dead_network_has_no_exponent_in_the_summary():
     assert values == {"lyapunov/initial_regime": "dead", "lyapunov/final_regime": "dead"}
 
 
-def test_an_output_that_starts_at_zero_raises_no_alarm():
+def test_a_shallow_networks_exponents_are_summarised_but_not_read_out():
     record = lyapunov_record(top=lambda step: 0.5 if step else -math.inf, depth=1)
-    initial, final = findings([record])
-    assert "dead" not in initial.text
-    assert (initial.advice, final.advice) == (None, None)
-    assert "the label says little" in final.text
+    assert findings([record]) == []
+    assert summary([record]) == {
+        "lyapunov/initial_regime": "constant",
+        "lyapunov/final_regime": "chaotic",
+        "lyapunov/final_top": 0.5,
+    }
 
 
 def test_a_network_that_starts_dead_or_dies_gets_the_fitting_advice():

@@ -27,11 +27,11 @@ def unpacked(array):
 
 
 def test_the_page_holds_findings_notes_and_advice():
-    record = spectrum_record([0, 50, 100, 200])
+    record = spectrum_record([0, 5000])
     record.context["notes"] = ["The direction is ill-defined."]
     page = page_of(Run("run", [record], unfinished="This run was interrupted."))
     assert "interrupted" in page.split("<figure")[0]
-    for text in ("frequency 1 between steps 0 and 50", "ill-defined", "Train for longer"):
+    for text in ("frequency 1 between steps 0 and 5,000", "ill-defined", "Read more often"):
         assert text in page
 
 

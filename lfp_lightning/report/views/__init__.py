@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lfp_lightning.record import Record
 from lfp_lightning.report.chart import Chart
+from lfp_lightning.report.diagnosis import diagnose
 from lfp_lightning.report.finding import DIVERGED, Finding
 from lfp_lightning.report.readings import shape_of
 from lfp_lightning.report.views import lfp, lyapunov, plugin, spectrum
@@ -30,19 +31,26 @@ def charts(record: Record) -> list[Chart]:
 def findings(records: Iterable[Record]) -> list[Finding]:
     """What the readings support, in plain words. A statement that they do not support is left out.
 
-    Takes each callback's ``record``, and returns their findings in that order, keyed ``name/key``.
+    Takes each callback's ``record``, and returns their findings in that order, keyed ``name/key``. The run's one
+    diagnosis comes first. It is judged from all the records together, so pass those of held-out data too.
 
     >>> history = [{"step": 0, "epoch": 0, "gap": 0.0}, {"step": 100, "epoch": 1, "gap": 0.002}]
     >>> (finding,) = findings([Record("lfp", "lfp", history)])
     >>> finding.key, finding.value
     ('lfp/max_gap', 0.002)
     """
-    return [finding.under(record.name) for record in records for finding in _findings(record)]
+    return [finding for finding in _all_findings(list(records)) if finding.text]
+
+
+def _all_findings(records: list[Record]) -> list[Finding]:
+    found = [finding.under(record.name) for record in records for finding in _findings(record)]
+    diagnosis = diagnose(records)
+    return found if diagnosis is None else [diagnosis, *found]
 
 
 def summary(records: Iterable[Record]) -> dict[str, float | str]:
     """The finite values of the records' findings, by key, so that runs sort by them in wandb or in a table."""
-    values = {key: value for finding in findings(records) for key, value in finding.values.items()}
+    values = {key: value for finding in _all_findings(list(records)) for key, value in finding.values.items()}
     return {key: value for key, value in values.items() if isinstance(value, str) or math.isfinite(value)}
 
 

@@ -107,14 +107,15 @@ def findings(record: Exponents) -> Iterator[Finding]:
     first, last = readings[0], readings[-1]
     if first["step"] == 0:
         if _starts_constant(record):
-            yield Finding("initial_regime", "The output starts constant, so step 0 has no exponent.", "constant")
+            yield Finding("initial_regime", "", "constant")
         else:
-            text, details = f"At initialisation {_state(record, first, first is last)}.", {"initial_top": _top(first)}
+            text = f"At initialisation {_state(record, first)}." if _says_something(first) else ""
+            details = {"initial_top": _top(first)}
             yield Finding("initial_regime", text, first["regime"], advice=_remedy(first), details=details)
     if last["step"] > 0:
-        text = f"At step {last['step']:,} {_state(record, last, verdict=True)}."
+        text = f"At step {last['step']:,} {_state(record, last)}." if _says_something(last) else ""
         others = [index for index, reading in enumerate(readings) if reading["regime"] != last["regime"]]
-        if others and (last["depth"] >= _DEEP or last["regime"] == "dead"):
+        if others and text:
             text += (
                 f" It turned {last['regime']} {when(readings[others[-1]]['step'], readings[others[-1] + 1]['step'])}."
             )
@@ -139,8 +140,12 @@ def _top(reading: LyapunovReading) -> float:
     return float(reading["exponents"][0])
 
 
-def _state(record: Exponents, reading: LyapunovReading, verdict: bool) -> str:
-    """A shallow network's regime is named only in the last word on it, the ``verdict``, and with a warning."""
+def _says_something(reading: LyapunovReading) -> bool:
+    """Over a few layers an exponent is only the size of the Jacobian, in whatever units the data has."""
+    return reading["depth"] >= _DEEP or not math.isfinite(_top(reading))
+
+
+def _state(record: Exponents, reading: LyapunovReading) -> str:
     depth, regime = reading["depth"], reading["regime"]
     if not math.isfinite(_top(reading)):
         dead = np.flatnonzero(np.isneginf(column(record, lambda r: r["layer_growth"]).at(reading["step"])))
@@ -151,11 +156,8 @@ def _state(record: Exponents, reading: LyapunovReading, verdict: bool) -> str:
     decades = _top(reading) * depth / math.log(10)
     factor = number(10 ** abs(decades), 2) if abs(decades) < 6 else f"1e{abs(decades):.0f}"
     effect = "keeps its size" if factor == "1" else f"{'grows' if decades > 0 else 'shrinks'} about {factor}-fold"
-    way = f"over {depth:,} layers" if depth > 1 else "on its way to the output"
-    change = f"a small change to the input {effect} {way} (top exponent {exponent})"
-    if depth >= _DEEP:
-        return f"the network is {regime}: {change}"
-    return f"{change}. That counts as {regime}, but with so few layers the label says little" if verdict else change
+    change = f"a small change to the input {effect} over {depth:,} layers (top exponent {exponent})"
+    return f"the network is {regime}: {change}"
 
 
 def _remedy(initial: LyapunovReading) -> str | None:

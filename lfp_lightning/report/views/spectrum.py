@@ -1,7 +1,7 @@
 """The view of FrequencySpectrum: which frequencies were learned, when, and in which order."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
@@ -14,7 +14,7 @@ from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level
 from lfp_lightning.report.finding import Finding, Score, about
 from lfp_lightning.report.readings import as_array, column, peak_key, peak_labels
-from lfp_lightning.report.views import parts, snapshots
+from lfp_lightning.report.views import bands, parts, snapshots
 from lfp_lightning.report.wording import capitalised, in_words, listed, on_probe, percent, when
 
 Spectra = Record[SpectrumReading]
@@ -27,10 +27,12 @@ _READ_MORE_OFTEN = (
     'Read more often, with schedule="log", to see the order: several frequencies were learned between the first two '
     "readings."
 )
+_MOST_OF_THE_TARGET = 0.9  # of its energy
 _CLEAR_DIFFERENCE = 0.02  # in relative error; a smaller change or lead is not called one
 
 
 def charts(record: Spectra) -> Iterator[Chart]:
+    record = bands.in_units(record)
     yield from snapshots.fit(record, "fit", "Network and target", "The network's output, beside what it should be.")
     yield from snapshots.spectra(
         record,
@@ -38,6 +40,7 @@ def charts(record: Spectra) -> Iterator[Chart]:
         "How much of each wave the function contains: smooth trends on the left, fine detail on the right.",
     )
     yield from _error_heatmap(record)
+    yield from bands.charts(record)
     threshold = _threshold(record)
     yield Chart(
         "peak_errors",
@@ -102,26 +105,42 @@ class _Peak:
     """One of the target's frequencies. Its error first met the threshold after step ``before`` and by step ``at``."""
 
     label: str
+    name: str
     frequency: float
     before: int | None
     at: int | None
     error: float
-    falling: bool
-
-    @property
-    def name(self) -> str:
-        return in_words(self.label)
 
 
 def findings(record: Spectra) -> Iterator[Finding]:
+    # A few peaks describe a sum of sines, but not a photograph. Only the better account of the two is told.
+    by_peaks = _peaks_describe(record)
+    for finding in bands.findings(record):
+        yield replace(finding, text="") if by_peaks and finding.key == "final_resolved_frequency" else finding
+    for finding in _peak_findings(record):
+        yield finding if by_peaks else replace(finding, text="")
+    yield from _smooth_and_fine(record)
+    yield from _strongest_degree(record)
+
+
+def _peaks_describe(record: Spectra) -> bool:
+    """Whether the frequencies that are followed hold most of the target, or were the user's own choice."""
+    context = record.context
+    if not context.get("terms") or context.get("frequencies_given"):
+        return True
+    if context["terms"][0]["constant_target"] or context["terms"][0]["peak"] or "grid_target" not in context:
+        return False
+    followed = np.square(column(record, lambda r: r["target"]).at()).sum()
+    return bool(followed >= _MOST_OF_THE_TARGET * np.square(as_array(context["grid_target"])).sum())
+
+
+def _peak_findings(record: Spectra) -> Iterator[Finding]:
     errors = column(record, lambda r: r["error"])
     if errors and (valid := np.isfinite(errors.values).any(axis=-1)).any():
         peaks = _peaks(record, errors.steps[valid], errors.values[valid])
         yield from _learned(record, peaks)
         yield from _not_learned(record, peaks, int(errors.steps[valid][-1]))
         yield from _order(peaks)
-    yield from _smooth_and_fine(record)
-    yield from _strongest_degree(record)
 
 
 def _threshold(record: Spectra) -> float:
@@ -132,25 +151,14 @@ def _peaks(record: Spectra, steps: np.ndarray, errors: np.ndarray) -> list[_Peak
     count = errors.shape[1]
     times = learning_times(steps.tolist(), torch.from_numpy(errors), _threshold(record))
     vectors = column(record, lambda r: r["frequencies"]).at().reshape(count, -1)
-    second_half = errors[max(int(np.searchsorted(steps, steps[-1] / 2, side="right")) - 1, 0) :]
+    names = map(in_words, peak_labels(bands.in_units(record), count))
     return [
-        _Peak(label, float(np.linalg.norm(vector)), before, at, float(course[-1]), _falls(course))
-        for label, vector, (before, at), course in zip(
-            peak_labels(record, count), vectors, times, second_half.T, strict=True
+        _Peak(label, name, float(np.linalg.norm(vector)), before, at, float(error))
+        for label, name, vector, (before, at), error in zip(
+            peak_labels(record, count), names, vectors, times, errors[-1], strict=True
         )
-        if np.isfinite(course[-1])
+        if np.isfinite(error)
     ]
-
-
-def _falls(errors: np.ndarray) -> bool:
-    """Whether the later errors lie below the earlier ones by more than the curve's own jitter."""
-    errors = errors[np.isfinite(errors)]
-    if len(errors) < 2:
-        return False
-    earlier, later = np.array_split(errors, 2)
-    rises = np.diff(errors)[np.diff(errors) > 0]
-    jitter = np.median(rises) if rises.size else 0
-    return bool(np.median(earlier) - np.median(later) > max(2 * jitter, _CLEAR_DIFFERENCE / 2))
 
 
 def _learned(record: Spectra, peaks: list[_Peak]) -> Iterator[Finding]:
@@ -190,28 +198,7 @@ def _not_learned(record: Spectra, peaks: list[_Peak], step: int) -> Iterator[Fin
         "not_learned",
         f"Not learned{on_probe(record)} at step {step:,}: {listed(items)}.{unsure}",
         len(missed),
-        advice=_remedy(record, missed, peaks) if step else None,
         details={"learned": 0} if len(missed) == len(peaks) else {},
-    )
-
-
-def _remedy(record: Spectra, missed: list[_Peak], peaks: list[_Peak]) -> str:
-    held_out = record.context.get("probe_source") in ("val", "train+val")
-    if lost := [peak for peak in missed if peak.at is not None]:
-        remedy = "Stop earlier or lower the learning rate" if held_out else "Lower the learning rate"
-        return f"{remedy}: {lost[0].name} was learned and then lost."
-    if falling := [peak for peak in missed if peak.falling]:
-        return f"Train for longer: the error at {falling[0].name} was still falling in the second half of the run."
-    stalled = f"The error at {missed[0].name} did not fall steadily in the second half of the run."
-    if held_out:
-        return f"{stalled} If the training data is already fitted, the network needs more examples, not more steps."
-    if all(peak.error > 1 - _CLEAR_DIFFERENCE for peak in peaks):
-        return "The network has matched nothing of the target's waves. Check the learning rate and initial weights."
-    if not any(peak.frequency < missed[-1].frequency and peak.error < missed[-1].error for peak in peaks):
-        return f"{stalled} If its curve is jagged, lower the learning rate; if it is flat, try a larger network."
-    return (
-        f"{stalled} High frequencies can take far longer than low ones: train for much longer, or speed them up with "
-        "Fourier features or larger first-layer weights."
     )
 
 
@@ -275,16 +262,22 @@ def _strongest_degree(record: Spectra) -> Iterator[Finding]:
 
 
 def scores(record: Spectra) -> Iterator[Score]:
+    yield from bands.scores(record)
     data, held_out = on_probe(record), record.context.get("probe_source") in ("val", "train+val")
     errors = column(record, lambda r: (r["low_error"], r["high_error"])).at().tolist()
     for part, error in zip(("smooth part", "fine detail"), errors, strict=False):
         yield Score(f"Error in the {part}{data}", percent(error), about(error), held_out)
     found = column(record, lambda r: r["error"])
-    for peak in _peaks(record, found.steps, found.values) if found else ():
+    for peak in _peaks(record, found.steps, found.values) if found and _peaks_describe(record) else ():
         text = f"not by step {peak.before or 0:,}" if peak.at is None else when(peak.before, peak.at)
         yield Score(
             f"Learning {peak.name}{data}", text, ((peak.before or -1) + 1, np.inf if peak.at is None else peak.at)
         )
+
+
+def columns(record: Spectra, reading: SpectrumReading) -> dict[str, float]:
+    peaks = parts.by_peak(record, "error", reading["error"]) if "error" in reading else {}
+    return peaks | bands.columns(record, reading)
 
 
 VIEW = parts.View[SpectrumReading](
@@ -294,5 +287,5 @@ VIEW = parts.View[SpectrumReading](
     charts=charts,
     findings=findings,
     scores=scores,
-    columns=lambda record, r: parts.by_peak(record, "error", r["error"]) if "error" in r else {},
+    columns=columns,
 )

@@ -1,0 +1,110 @@
+"""Whether what is still open is on its way or stuck. Each rule gives its finding, or None."""
+
+import math
+
+import numpy as np
+
+from lfp_lightning.report.diagnosis.evidence import Evidence
+from lfp_lightning.report.diagnosis.generalisation import SCALE, has_open_band
+from lfp_lightning.report.diagnosis.verdict import NEEDS_HELD_OUT, rounded, sweep, verdict
+from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.wording import percent
+
+_MOST_DOUBLINGS = 3  # of the steps; a goal further off than this is not reached by waiting
+_STUCK, _SETTLED = 0.6, 0.3  # band errors
+_NOTICEABLE = 0.01  # a band's size over the whole target
+_FEWEST_CYCLES = 2.0  # across the domain; a slower wave is no detail
+_TOGETHER = 1.5  # the held-out error over the training error, up to which the two go together
+_USEFUL_FALL = 0.03
+_GATHERING = 1.3  # the last doubling's drop over the one before
+_UNLEARNED, _FAR = 0.8, 1.5  # a total error, and one over that of interpolation
+_LONGEST = 10  # times the steps so far
+
+
+def _goal(evidence: Evidence) -> float:
+    """The training error to aim for. Detail much finer than interpolation gives does not carry over."""
+    if has_open_band(evidence):
+        return min(evidence.threshold, evidence.train.error.now / 2)
+    return max(evidence.threshold, (evidence.train.interpolation or 0) / 2)
+
+
+def _gathering_pace(evidence: Evidence) -> bool:
+    """Whether the error is still near its start, and falls faster with each doubling of the steps."""
+    error = evidence.train.error
+    last, before = error.earlier() - error.now, error.earlier(2) - error.earlier()
+    return error.now > error.start / 2 and last > max(_GATHERING * before, 0.005 * error.start)
+
+
+def _within_reach(evidence: Evidence) -> bool:
+    if evidence.outlook is not None:
+        return evidence.outlook.more_steps is not None
+    return evidence.train.error.doublings_to(_goal(evidence)) <= _MOST_DOUBLINGS or _gathering_pace(evidence)
+
+
+def too_smooth(evidence: Evidence) -> Finding | None:
+    side, held_out = evidence.train, evidence.held_out
+    if side.source != "train" or not side.term["coordinates"] or side.accuracy or _within_reach(evidence):
+        return None
+    # What the neighbours cannot predict either may be noise, and a higher scale would only fit that.
+    if side.error.now < (side.interpolation or 0) or side.error.now <= _goal(evidence):
+        return None
+    if held_out is not None and held_out.error.now > _TOGETHER * side.error.now:
+        return None
+    errors, sizes, edges = side.band_errors, side.band_sizes, side.edges
+    detail = np.array(edges[:-1]) * side.unit.length / (2 * math.pi) > _FEWEST_CYCLES
+    stuck = np.flatnonzero((errors > _STUCK) & (sizes > _NOTICEABLE) & detail)
+    if not stuck.size:
+        return None
+    # The slower waves must be in place, or else hold little of what is missing.
+    slower = np.arange(len(errors)) < stuck[0]
+    if not (errors[slower] < _SETTLED).any() and np.linalg.norm(sizes[slower]) > _SETTLED * np.linalg.norm(sizes):
+        return None
+    # What a network resolves grows more slowly than its scale, so a bold step is safe only where it has nothing yet.
+    factor = 30 if side.error.now > _UNLEARNED else 5 if side.error.now > _FAR * (side.interpolation or 1) else 3
+    where = side.unit.span(edges[stuck[0]], edges[stuck[-1] + 1])
+    return verdict(
+        "too_smooth",
+        f"The network is too smooth for its target: it is stuck at {evidence.scores()}, and misses {where} "
+        f"by {percent(errors[stuck].min())}{' or more' * (stuck.size > 1)}.",
+        f"Multiply {SCALE} by {factor}, or add Fourier features that reach {side.unit.name(edges[stuck[-1] + 1])}."
+        + sweep(evidence),
+        scale_factor=factor,
+    )
+
+
+def still_learning(evidence: Evidence) -> Finding | None:
+    error, held_out = evidence.train.error, evidence.held_out
+    judge = error if held_out is None else held_out.error
+    early = _gathering_pace(evidence) and judge.fall > 0
+    if not early and min(error.fall, judge.fall) < _USEFUL_FALL:
+        return None
+    if held_out is None and error.now <= _goal(evidence):
+        return None  # More steps would fit the training points better, which is no longer the question.
+    if evidence.outlook is not None and evidence.outlook.more_steps:
+        more = rounded(evidence.outlook.more_steps)
+    else:
+        times = 2 ** min(error.doublings_to(_goal(evidence)), _LONGEST)
+        more = rounded(evidence.step * (min(max(times, 2), _LONGEST if _within_reach(evidence) else 4) - 1))
+    return verdict(
+        "still_learning",
+        f"The network is still learning: it has {evidence.scores()}, and the {'held-out ' * (held_out is not None)}"
+        f"error fell by {percent(judge.fall)} over the second half of the run.",
+        f"Train for about {more:,} more steps.",
+        steps=evidence.step + more,
+    )
+
+
+def undecided(evidence: Evidence) -> Finding:
+    """What is known, and what would settle it."""
+    side = evidence.train
+    if evidence.held_out is None and side.source != "train":
+        text = f"The network has {evidence.scores()}, and those points alone do not show why."
+        return verdict(None, text, "Add FrequencySpectrum(), to read the training data too.")
+    if evidence.held_out is None:
+        text = f"The network has {evidence.scores()}, but only held-out data can show whether that carries over."
+        return verdict(None, text, NEEDS_HELD_OUT)
+    return verdict(
+        None,
+        f"The network has levelled off at {evidence.scores()}; the readings cannot tell whether the rest is noise.",
+        "To find out, compare a network twice as wide, and one with a tenth of the learning rate at the end.",
+    )

@@ -1,0 +1,157 @@
+"""The bands of FrequencySpectrum: how fine a detail is resolved, in the user's own units."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lfp_lightning.measure.spectra.units import Unit
+from lfp_lightning.record import Record, SpectrumReading
+from lfp_lightning.report import style
+from lfp_lightning.report.axis import Axis
+from lfp_lightning.report.chart import Chart, Level, Series
+from lfp_lightning.report.finding import Finding, Score, about
+from lfp_lightning.report.readings import as_array, column
+from lfp_lightning.report.views import parts
+from lfp_lightning.report.wording import capitalised, listed, number, on_probe, percent
+
+Spectra = Record[SpectrumReading]
+_NOTICEABLE = 0.01  # a band's residual over the whole target; a smaller one is not worth a mention
+_LAGGING = 2.0  # an output's error over the best output's
+
+
+def unit_of(record: Spectra, term: int = 0) -> Unit | None:
+    """None for readings that have no bands."""
+    terms = record.context.get("terms")
+    return Unit(**terms[term]["unit"]) if terms else None
+
+
+def _edges(record: Spectra, term: int = 0) -> list[float]:
+    return as_array(record.context["terms"][term]["band_edges"]).tolist()
+
+
+def in_units(record: Spectra) -> Spectra:
+    """The record as charts should name it, with its peaks and its grid of frequencies in the user's units."""
+    unit, frequencies = unit_of(record), column(record, lambda r: r["frequencies"]).at()
+    if unit is None or record.context.get("basis") != "fft" or (unit.kind == "radians" and not unit.seconds):
+        return record
+    context = dict(record.context)
+    if frequencies.ndim == 1:
+        context["labels"] = [unit.name(frequency).removeprefix("a ") for frequency in frequencies]
+    if unit.kind != "radians":
+        domain = unit.domain if unit.kind == "cycles" else f"{unit.length:,.0f} steps"
+        context["grid"] = context["grid"] * unit.length / (2 * math.pi)
+        context["axis_label"] = f"frequency (cycles per {domain})"
+    return replace(record, context=context)
+
+
+def charts(record: Spectra) -> Iterator[Chart]:
+    if (unit := unit_of(record)) is None:
+        return
+    threshold, steps = record.context.get("threshold", 0.1), parts.step_axis(record)
+    found, labels = column(record, lambda r: r["band_error"]), unit.labels(_edges(record))
+    present = np.flatnonzero(np.isfinite(found.values).any(axis=0)) if found else np.array([], dtype=int)
+    shown = present[parts.evenly(len(present), len(style.SERIES))]
+    curves = {labels[band]: 100 * found.values[:, band] for band in shown}
+    against = "the residual at the start" if record.context["terms"][0]["constant_target"] else "the target"
+    yield Chart(
+        "band_errors",
+        "Error in each band",
+        f"Each band is about an octave of frequency, and its error is relative to what {against} holds there. "
+        "It counts as learned below the dashed line.",
+        steps,
+        parts.percent_axis("Relative error"),
+        [
+            Series(capitalised(label), found.steps, errors, color, compared=f"Error at {label}")
+            for (label, errors), color in zip(curves.items(), style.SERIES, strict=False)
+        ],
+        [Level(f"Learned ({100 * threshold:g}%)", 100 * threshold, style.REFERENCE)],
+    )
+    if psnr := column(record, lambda r: r["psnr"]):
+        series = Series("PSNR", psnr.steps, psnr.values, style.NETWORK, compared=f"PSNR{on_probe(record)}")
+        caption = "The peak signal-to-noise ratio. Every 6 dB halves the error."
+        yield Chart("picture_quality", "Quality of the picture", caption, steps, Axis("PSNR (dB)"), [series])
+    terms, sizes = record.context["terms"], column(record, lambda r: r["term_sizes"])
+    if len(terms) > 1 and sizes:
+        yield Chart(
+            "terms",
+            "Size of each term of the loss",
+            "Each term on its own points, before any weight. One that stays level while the others fall is neglected.",
+            steps,
+            Axis("Root mean square residual (log scale)", log=True),
+            [
+                Series(term["name"], sizes.steps, size, color, compared=f"Size of {term['name']}")
+                for term, size, color in zip(terms, sizes.values.T, style.SERIES, strict=False)
+            ],
+        )
+
+
+def findings(record: Spectra) -> Iterator[Finding]:
+    last = next((reading for reading in reversed(record.history) if "total_error" in reading), None)
+    if last is None or (unit := unit_of(record)) is None:
+        return
+    yield from _resolved(record, last, unit)
+    total, threshold = last["total_error"], record.context.get("threshold", 0.1)
+    if last["step"] and last["trend_error"] > max(total / 2**0.5, threshold / 2):
+        text = (
+            f"Most of the error{on_probe(record)} is an offset or a tilt, which belongs to no band: "
+            f"{percent(last['trend_error'])} of the target's size, against {percent(total)} in all."
+        )
+        yield Finding("final_trend_error", text, last["trend_error"])
+    outputs = as_array(last.get("output_error", []))
+    if np.isfinite(outputs).any() and np.nanmax(outputs) > max(_LAGGING * np.nanmin(outputs), threshold):
+        worst = int(np.nanargmax(outputs))
+        text = (
+            f"Output {worst + 1} of {len(outputs)} lags{on_probe(record)}: on its own scale its error is "
+            f"{percent(outputs[worst])}, against {percent(np.nanmin(outputs))} for the best."
+        )
+        yield Finding("worst_output_error", text, float(outputs[worst]))
+    if len(terms := record.context["terms"]) > 1:
+        sizes = column(record, lambda r: r["term_sizes"]).values
+        items = [
+            f'"{term["name"]}" {number(now, 2)}, from {number(start, 2)}'
+            for term, start, now in zip(terms, sizes[0], sizes[-1], strict=True)
+        ]
+        yield Finding("terms", f"The size of each term's residual{on_probe(record)}: {listed(items)}.", len(terms))
+
+
+def _resolved(record: Spectra, last: SpectrumReading, unit: Unit) -> Iterator[Finding]:
+    errors, sizes = as_array(last["band_error"]), as_array(last["band_size"])
+    threshold, reach = record.context.get("threshold", 0.1), last["resolved_frequency"]
+    details = {"final_total_error": last["total_error"]} | ({"final_psnr": last["psnr"]} if "psnr" in last else {})
+    text = ""
+    if np.isfinite(errors).any():
+        constant, labels = record.context["terms"][0]["constant_target"], unit.labels(_edges(record))
+        subject = "the residual has fallen" if constant else "the target is resolved"
+        goal = f"to {percent(threshold)} of its first size" if constant else f"to within {percent(threshold)}"
+        missing = np.flatnonzero((errors > threshold) & (sizes > _NOTICEABLE))
+        extent = "in every band" if not (errors > threshold).any() else unit.up_to(reach)
+        claim = f"{subject} {goal} {extent}" if reach else f"not even the slowest band has come {goal}"
+        psnr = f", with a PSNR of {number(last['psnr'])} dB" if "psnr" in last else ""
+        text = f"At step {last['step']:,}{on_probe(record)}, {claim}{psnr}."
+        if missing.size:
+            text += f" Errors that remain: {listed([f'{percent(errors[b])} at {labels[b]}' for b in missing])}."
+    yield Finding("final_resolved_frequency", text, reach, details=details)
+
+
+def scores(record: Spectra) -> Iterator[Score]:
+    last = next((reading for reading in reversed(record.history) if "total_error" in reading), None)
+    if last is None or (unit := unit_of(record)) is None:
+        return
+    data, held_out = on_probe(record), record.context.get("probe_source") in ("val", "train+val")
+    if "psnr" in last:
+        yield Score(f"PSNR{data}", f"{number(last['psnr'])} dB", (-last["psnr"] - 0.2, -last["psnr"] + 0.2), held_out)
+    elif math.isfinite(last["total_error"]) and not record.context["terms"][0]["constant_target"]:
+        yield Score(f"Total error{data}", percent(last["total_error"]), about(last["total_error"]), held_out)
+    if np.isfinite(as_array(last["band_error"])).any():
+        reach = last["resolved_frequency"]
+        yield Score(f"Resolved{data}", unit.up_to(reach) if reach else "no band", (-reach, -reach))
+
+
+def columns(record: Spectra, reading: SpectrumReading) -> dict[str, float]:
+    """A column of the table for each band, named like the logged scalars."""
+    if (unit := unit_of(record)) is None or "band_error" not in reading:
+        return {}
+    keys = (f"band_error_{key}" for key in unit.keys(_edges(record)))
+    return dict(zip(keys, as_array(reading["band_error"]).tolist(), strict=True))

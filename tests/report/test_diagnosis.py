@@ -1,0 +1,135 @@
+"""Each run here is a formula: the prediction at a step is known, and so is the fault."""
+
+import math
+
+import pytest
+import torch
+
+from lfp_lightning.measure.spectra.term_errors import TermErrors
+from lfp_lightning.record import Record
+from lfp_lightning.report import figures, findings, summary
+
+STEPS = [0, 1, 3, 10, 30, 60, 125, 250, 500, 700, 1000]
+GRID = ((torch.arange(64.0) + 0.5) * math.pi / 32)[:, None]
+
+
+def target(x):
+    return x.sin() + 0.5 * (6 * x).sin()
+
+
+def learned(slow, fast):
+    """Each wave is learned with its own time constant."""
+    return lambda x, step: (1 - math.exp(-step / slow)) * x.sin() + (1 - math.exp(-step / fast)) * 0.5 * (6 * x).sin()
+
+
+def between(x):
+    """Zero on the grid, and ±1 halfway between its points."""
+    return (32 * x).cos()
+
+
+def run(predict, *, rate=1e-3, steps=STEPS, held_out=True, boundary=None, function=target):
+    records, like = [], None
+    for name, source, x in (("spectrum", "train", GRID), ("held_out", "val", GRID[:-1] + math.pi / 64)):
+        like = errors = TermErrors(x, function(x), predict(x, 0), like=like)
+        names = ["equation", "boundary"] if boundary else ["loss"]
+        context = {"probe_source": source, "terms": [errors.context | {"name": term} for term in names]}
+        history = [
+            {"step": step, "epoch": 0, "learning_rate": rate}
+            | {"term_sizes": torch.tensor([errors.size(predict(x, step)), *([boundary(step)] if boundary else [])])}
+            | errors(predict(x, step))
+            for step in steps
+        ]
+        records.append(Record(name, "spectrum", history, context))
+    return records[: 1 + held_out]
+
+
+def diagnosis(records):
+    first, *others = findings(records)
+    assert first.key.endswith("/diagnosis") and not any(finding.diagnosis for finding in others)
+    return first
+
+
+GOOD = learned(5, 50)
+FAULTS = {
+    "healthy": (run(GOOD), None),
+    "still_learning": (run(learned(5, 1000)), "more steps"),
+    "not_learning": (run(lambda x, step: 0.1 * x.cos(), rate=0.0), "from 0 to about 0.001"),
+    "unstable": (run(lambda x, step: (1 + step) * x.cos(), rate=0.3), "by 30, from 0.3 to about 0.01"),
+    "too_smooth": (run(learned(5, 1e6)), "Multiply the network's frequency scale"),
+    "too_rough": (run(lambda x, step: GOOD(x, step) + between(x)), "Divide the network's frequency scale"),
+    "overfitting": (run(lambda x, step: learned(5, 20)(x, step) + (step / 1000) ** 2 * between(x)), "near step 120"),
+    "term_imbalance": (run(GOOD, boundary=lambda step: 1.0), 'weight of "boundary"'),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_gets_its_diagnosis_and_cure(fault):
+    records, advice = FAULTS[fault]
+    found = diagnosis(records)
+    assert (found.diagnosis, summary(records)["spectrum/diagnosis"]) == (fault, fault)
+    assert found.advice is None if advice is None else advice in found.advice
+    assert diagnosis(records[::-1]) == found
+
+
+@pytest.mark.parametrize("fault", ["healthy", "too_rough", "overfitting"])
+def test_training_data_alone_cannot_tell_and_says_what_would(fault):
+    found = diagnosis(FAULTS[fault][0][:1])
+    assert found.diagnosis is None and 'split="val"' in found.advice
+
+
+def test_held_out_data_alone_does_not_blame_the_rate_for_a_rise():
+    assert diagnosis(FAULTS["overfitting"][0][1:]).diagnosis is None
+
+
+def test_a_small_wave_that_is_missing_is_not_hidden_by_a_small_total():
+    records = run(lambda x, step: learned(5, 1e9)(x, step), function=lambda x: x.sin() + 0.07 * (6 * x).sin())
+    assert records[0].history[-1]["total_error"] < 0.1
+    assert diagnosis(records).diagnosis == "too_smooth"
+
+
+def test_noise_that_no_network_could_predict_is_not_called_too_smooth():
+    noise = torch.randn(64, 1, generator=torch.Generator().manual_seed(0))
+    records = run(learned(5, 1e9), function=lambda x: x.sin() + 0.3 * noise[: len(x)], held_out=False)
+    assert diagnosis(records).diagnosis is None
+
+
+def test_one_bad_reading_is_no_relapse():
+    for spike in (500, 700):
+        assert diagnosis(run(lambda x, step, spike=spike: GOOD(x, step) * (step != spike))).diagnosis == "healthy"
+    assert diagnosis(run(lambda x, step: GOOD(x, step) * (1 if step < 500 else 0.5))).diagnosis == "unstable"
+
+
+def test_weights_that_do_not_move_at_a_usual_rate_are_not_told_to_change_it():
+    assert "frozen" in diagnosis(run(lambda x, step: 0.1 * x.cos())).advice
+
+
+def test_a_boundary_that_is_met_is_no_imbalance():
+    assert diagnosis(run(GOOD, boundary=lambda step: 1 / (1 + step))).diagnosis == "healthy"
+
+
+def test_a_divergence_is_unstable_however_early():
+    records = run(GOOD, steps=[0])
+    records[0].failures.append({"step": 5, "epoch": 0, "error": "FloatingPointError: the weights hold NaN"})
+    assert diagnosis(records).diagnosis == "unstable"
+
+
+def test_too_few_readings_give_no_diagnosis():
+    found = diagnosis(run(learned(5, 1e6), steps=[0, 1000]))
+    assert found.diagnosis is None and 'schedule="log"' in found.advice
+
+
+def test_a_forecast_tells_more_steps_from_stuck():
+    def with_outlook(more_steps):
+        forecast = Record("forecast", context={"outlook": {"more_steps": more_steps}})
+        return diagnosis([*run(learned(5, 4000)), forecast])
+
+    assert with_outlook(3040).advice == "Train for about 3,000 more steps."
+    assert with_outlook(None).diagnosis == "too_smooth"
+
+
+def test_the_bands_are_told_and_drawn():
+    record = FAULTS["too_smooth"][0][0]
+    record.context["terms"][0]["unit"] |= {"kind": "cycles", "length": 2 * math.pi}
+    (text,) = (finding.text for finding in findings([record]) if finding.key == "spectrum/final_resolved_frequency")
+    assert "up to 1.1 cycles per image" in text and "at 4.4 to 8.8 cycles per image" in text
+    assert "band_errors" in figures(record)
