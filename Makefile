@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test lint bench
+.PHONY: docs demo test test-oldest lint bench
 
 demo: .venv/.dev
 	$(BIN)/lfp demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The same tests on the oldest releases that pyproject.toml allows.
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -34,4 +38,9 @@ $(BIN)/pip:
 .venv-neural-tangents/.installed: scripts/benchmarks/neural-tangents.txt
 	python3.11 -m venv --clear .venv-neural-tangents
 	.venv-neural-tangents/bin/pip install -r $<
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml scripts/oldest-versions.txt
+	python3.11 -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --constraint scripts/oldest-versions.txt -e '.[dev]'
 	touch $@

@@ -3,6 +3,10 @@ import sys
 
 import pytest
 import torch
+from pytorch_lightning.strategies import StrategyRegistry
+from pytorch_lightning.trainer.connectors.accelerator_connector import _AcceleratorConnector
+
+from lfp_lightning.testing.processes import FreshProcessDDP, can_fork
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -13,6 +17,13 @@ os.environ.update(
 )
 # One thread: the tests run in parallel, and OpenMP's thread pool does not survive the fork of `ddp_fork`.
 torch.set_num_threads(1)
+
+# After one backward pass with an accelerator present, a forked rank cannot differentiate. There the tests' `ddp_fork`
+# starts fresh processes instead. LFP_TEST_NO_FORK=1 tries that on any machine.
+if os.environ.get("LFP_TEST_NO_FORK") or not can_fork():
+    StrategyRegistry.register("ddp_fork", FreshProcessDDP, override=True)
+# Expected values are the CPU's. A test that wants another device names it.
+_AcceleratorConnector._choose_auto_accelerator = staticmethod(lambda: "cpu")
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import json
 import struct
 
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, 7
@@ -10,6 +11,7 @@ WHOLE, LAST = 1, 4
 
 
 def records(path):
+    wandb.teardown()  # Older releases write the end of the file only when their service stops.
     data, position, pending = path.read_bytes(), FILE_HEADER, b""
     while position + CHUNK_HEADER <= len(data):
         if (left := BLOCK - position % BLOCK) < CHUNK_HEADER:

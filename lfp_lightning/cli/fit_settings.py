@@ -1,6 +1,7 @@
 """``lfp fit``'s arguments: a preset or a resumed run's settings, then config files and overrides, by LightningCLI."""
 
 import argparse
+import inspect
 import json
 import re
 import sys
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 import yaml
 from jsonargparse import ArgumentError, Namespace
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 # Importing the classes is what lets --model and --data name them without a module.
@@ -179,6 +180,9 @@ def _starting_point(argv: list[str]) -> tuple[str | None, dict[str, Any], list[s
         earlier_run = run_dir_of(find_checkpoint(ours.ckpt_path))
         if not ours.preset and earlier_run and (earlier_run / CONFIG).is_file():
             base = {**read_config(earlier_run / CONFIG), "run_dir": None}
+            # The run may have been started under a later Lightning, whose Trainer has more options.
+            known = inspect.signature(Trainer).parameters
+            base["trainer"] = {key: value for key, value in (base.get("trainer") or {}).items() if key in known}
     if not base and not any(re.match(r"--model|--config|-c|-h|--(.*\.)?help", argument) for argument in arguments):
         raise UsageError(f"Say what to train: --preset {'|'.join(PRESETS)}, --config FILE, or --model and --data.")
     return ours.preset, base, arguments

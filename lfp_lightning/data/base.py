@@ -99,7 +99,11 @@ class SupervisedData(LightningDataModule, ABC):
         rank, world_size = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
         points = Points(*self.points(split))
         shards = BatchShards(points, batch_size, repeats=repeats, seed=seed, rank=rank, world_size=world_size)
-        return BatchLoader(points, shards)
+        return BatchLoader(points, shards, **self.loader_options())
+
+    def loader_options(self) -> dict[str, Any]:
+        """Further arguments of each ``DataLoader``, such as ``num_workers``. Small batches in memory need none."""
+        return {}
 
     def __getstate__(self) -> dict[str, Any]:
         # `ddp_spawn` would pass the tensors through shared memory, of which a container has little.

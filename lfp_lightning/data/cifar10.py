@@ -11,8 +11,9 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.base import SupervisedData, require_positive
-from lfp_lightning.data.loader import Batch
+from lfp_lightning.data.loader import Batch, prefetching_options
 
 _CLASSES = 10
 _SIDE = 32
@@ -63,18 +64,23 @@ class CIFAR10Data(SupervisedData):
         generator = torch.Generator().manual_seed(self.seed)
         x, y = self._read("train", self.n_train and self.n_train + self.n_val, generator)
         if self.n_val >= len(x):
-            raise ValueError(f"n_val={self.n_val} leaves none of the {len(x)} training images to train on. Lower it.")
+            raise UsageError(f"n_val={self.n_val} leaves none of the {len(x)} training images to train on. Lower it.")
         splits = {"train": (x[self.n_val :], y[self.n_val :]), "test": self._read("test", self.n_test, generator)}
         if self.n_val:
             splits["val"] = (x[: self.n_val], y[: self.n_val])
         return splits
+
+    def loader_options(self) -> dict[str, Any]:
+        """On CUDA, batches are prefetched and pinned. Elsewhere a worker would only compete with training."""
+        on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return prefetching_options() if on_cuda else {}
 
     def _read(self, split: str, size: int | None, generator: torch.Generator) -> Batch:
         """A random ``size`` of a split's images. Class folders come sorted by class, so even all are shuffled."""
 
         def choose(available: int) -> Tensor:
             if size is not None and size > available:
-                raise ValueError(f"{size} {split} images are asked for, and {self.data_dir} holds only {available}.")
+                raise UsageError(f"{size} {split} images are asked for, and {self.data_dir} holds only {available}.")
             return torch.randperm(available, generator=generator)[:size]
 
         if self._has_class_folders():
@@ -95,7 +101,7 @@ class CIFAR10Data(SupervisedData):
     def _list_images(self, split: str) -> tuple[list[Path], list[int]]:
         train, test = (_class_names(self.data_dir / name) for name in ("train", "test"))
         if train != test or len(train) != _CLASSES:
-            raise ValueError(
+            raise UsageError(
                 f"{self.data_dir} must hold {_LAYOUT}, with the same {_CLASSES} classes in both. "
                 f"train/ has {train or 'none'} and test/ has {test or 'none'}."
             )
@@ -105,7 +111,7 @@ class CIFAR10Data(SupervisedData):
             folder = self.data_dir / split / name
             names = sorted(file.name for file in folder.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
             if not names:
-                raise ValueError(f"{folder} holds no images. Unpack the data set again.")
+                raise UsageError(f"{folder} holds no images. Unpack the data set again.")
             files += [folder / name for name in names]
             labels += [label] * len(names)
         return files, labels
@@ -136,8 +142,8 @@ def _decode(file: Path) -> np.ndarray:
         with Image.open(file) as image:
             pixels = np.asarray(image.convert("RGB"))
     except (OSError, SyntaxError) as error:
-        raise ValueError(f"{file} is damaged ({error}). Replace or delete it, or unpack the data set again.") from error
+        raise UsageError(f"{file} is damaged ({error}). Replace or delete it, or unpack the data set again.") from error
     if pixels.shape[:2] != (_SIDE, _SIDE):
         height, width = pixels.shape[:2]
-        raise ValueError(f"{file} is {width} × {height} pixels, not {_SIDE} × {_SIDE}. Replace or delete it.")
+        raise UsageError(f"{file} is {width} × {height} pixels, not {_SIDE} × {_SIDE}. Replace or delete it.")
     return pixels

@@ -1,5 +1,6 @@
 """Batches cut from tensors in memory, the same on any number of ranks."""
 
+import signal
 from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import Any
@@ -47,17 +48,18 @@ class BatchShards(DistributedSampler):
         if len(edges) > 2 and edges[-1] - edges[-2] < world_size:
             del edges[-2]  # Too few rows are left to give one to each rank, so they join the batch before.
         self.shards = [slice(start + rank, stop, world_size) for start, stop in pairwise(edges)]
-        self.served = 0
         self.resume_at: dict[int, int] = {}
 
     def __len__(self) -> int:
         return self.repeats * len(self.shards)
 
     def __iter__(self) -> Iterator[Tensor | slice]:
-        self.served = self.resume_at.pop(self.epoch, 0) % len(self)
-        for rows in islice(self._epoch_rows(), self.served, None):
-            self.served += 1
-            yield rows
+        return islice(self._epoch_rows(), self.first_batch, None)
+
+    @property
+    def first_batch(self) -> int:
+        """Where this epoch starts: 0, unless a run is resumed in the middle of it."""
+        return self.resume_at.get(self.epoch, 0) % len(self)
 
     def _epoch_rows(self) -> Iterator[Tensor | slice]:
         generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)))
@@ -77,9 +79,35 @@ class BatchLoader(DataLoader):
     def __init__(self, dataset: Points, sampler: BatchShards, **kwargs: Any) -> None:
         options = {"batch_size": None, "collate_fn": tuple, "generator": torch.Generator(), **kwargs}
         super().__init__(dataset, sampler=sampler, **options)
+        self._served = 0
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        # Counted here, since workers that prefetch take the sampler ahead of training.
+        self._served = self.sampler.first_batch
+        batches = super().__iter__()
+        self.sampler.resume_at.pop(self.sampler.epoch, None)
+        for batch in batches:
+            self._served += 1
+            yield batch
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.sampler.epoch, "served": self.sampler.served}
+        return {"epoch": self.sampler.epoch, "served": self._served}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.sampler.resume_at = {state["epoch"]: state["served"]}
+
+
+def prefetching_options() -> dict[str, Any]:
+    """The loader's options for a GPU: a worker gathers the next batches, which are pinned so that no copy waits."""
+    return {
+        "num_workers": 1,
+        "prefetch_factor": 4,
+        "persistent_workers": True,
+        "pin_memory": True,
+        "worker_init_fn": _leave_ctrl_c,
+    }
+
+
+def _leave_ctrl_c(worker: int) -> None:
+    """The terminal sends it to the workers too, and the run needs their batches until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

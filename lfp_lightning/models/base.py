@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
+
 Task = Literal["regression", "classification"]
 
 
@@ -50,15 +52,15 @@ class SupervisedModule(LightningModule):
     ) -> None:
         super().__init__()
         if task not in ("regression", "classification"):
-            raise ValueError(f"task must be 'regression' or 'classification', not {task!r}.")
+            raise UsageError(f"task must be 'regression' or 'classification', not {task!r}.")
         if optimizer not in ("sgd", "adam", "adamw"):
-            raise ValueError(f"optimizer must be 'sgd', 'adam' or 'adamw', not {optimizer!r}.")
+            raise UsageError(f"optimizer must be 'sgd', 'adam' or 'adamw', not {optimizer!r}.")
         if out_features < 1:
-            raise ValueError(f"out_features must be at least 1, not {out_features}.")
+            raise UsageError(f"out_features must be at least 1, not {out_features}.")
         if lr is not None and not lr >= 0:
-            raise ValueError(f"lr must not be negative, and is {lr}.")
+            raise UsageError(f"lr must not be negative, and is {lr}.")
         if optimizer != "sgd" and (momentum or nesterov):
-            raise ValueError(f"momentum and nesterov belong to SGD. Pass optimizer='sgd' instead of {optimizer!r}.")
+            raise UsageError(f"momentum and nesterov belong to SGD. Pass optimizer='sgd' instead of {optimizer!r}.")
         self.out_features = out_features
         self.task = task
         self.optimizer = optimizer
@@ -70,7 +72,7 @@ class SupervisedModule(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.lr is None:
-            raise ValueError(f"{type(self).__name__} cannot choose its own learning rate. Pass lr.")
+            raise UsageError(f"{type(self).__name__} cannot choose its own learning rate. Pass lr.")
         options: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
         if self.optimizer == "sgd":
             return torch.optim.SGD(self.parameters(), momentum=self.momentum, nesterov=self.nesterov, **options)
@@ -81,7 +83,7 @@ class SupervisedModule(LightningModule):
         if self.task == "classification" and self.out_features > 1:
             return F.cross_entropy(output, y.reshape(len(y)).long())
         if y.numel() != output.numel():
-            raise ValueError(
+            raise UsageError(
                 f"The network's output has shape {tuple(output.shape)} and the targets have shape {tuple(y.shape)}. "
                 "Set out_features to the number of target columns, or task='classification' for class labels."
             )
@@ -98,8 +100,11 @@ class SupervisedModule(LightningModule):
         if self.trainer.world_size == 1 or not self.trainer.training:
             return batch
         x, y = batch[:2]
-        rows = torch.full((), float(len(y)), dtype=torch.float64, device=y.device)
-        return _Shard(x, y, rows / self.trainer.strategy.reduce(rows.clone(), reduce_op="mean"))
+        # Not `strategy.reduce`, whose barrier makes the host wait for the device. A Mac's GPU has no float64.
+        dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
+        total = torch.full((), len(y), dtype=dtype, device=y.device)
+        torch.distributed.all_reduce(total)
+        return _Shard(x, y, len(y) * self.trainer.world_size / total)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self._step(batch, "train" if self.training else None)

@@ -92,7 +92,7 @@ def _start(directory: Path, config: dict[str, Any], **settings: Any) -> RunLogge
     name = os.environ.get("WANDB_NAME", directory.name)
     # Started here and not by the logger, which passes arguments that wandb warns about.
     quiet = wandb.Settings(console="off", silent=True, **settings)
-    run = wandb.init(project=project, name=name, dir=directory, config=config, settings=quiet)
+    run = wandb.init(project=project, name=name, dir=str(directory), config=config, settings=quiet)
     run.define_metric(_STEP_AXIS)
     run.define_metric("*", step_metric=_STEP_AXIS, step_sync=True)
     return RunLogger(owned=True, corrections=in_use, save_dir=directory, project=project, experiment=run)

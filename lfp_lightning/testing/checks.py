@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from lfp_lightning.callbacks import Diagnostic
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.record import Reading
+from lfp_lightning.testing.processes import cpu_ddp
 from lfp_lightning.testing.subject import SeedEachStep, Subject, subject_data
 
 _EPOCHS = 3
@@ -27,7 +28,7 @@ def check_plugin(
 ) -> None:
     """Train briefly on the CPU, and raise AssertionError with the cause if the plugin is not safe in a real run.
 
-    Where processes cannot be forked, as on Windows or with a GPU, call this under ``if __name__ == "__main__"``.
+    In a script on macOS, on Windows or with a GPU, call this under ``if __name__ == "__main__"``.
 
     Args:
         plugin: Makes a new instance: the class itself, or a function that passes its arguments.
@@ -90,9 +91,8 @@ def _check_resume(plugin: Callable[[], Diagnostic], runs: _Runs, checkpoint: Pat
 
 def _check_two_ranks(plugin: Callable[[], Diagnostic], runs: _Runs) -> None:
     alone, shared = plugin(), plugin()
-    can_fork = "fork" in torch.multiprocessing.get_all_start_methods() and not torch.cuda.is_available()
     runs.fit(alone, max_epochs=1)
-    runs.fit(shared, max_epochs=1, devices=2, strategy="ddp_fork" if can_fork else "ddp_spawn")
+    runs.fit(shared, max_epochs=1, devices=2, strategy=cpu_ddp())
     # Later readings are of different weights, since two ranks see other batches than one.
     if difference := first_difference(shared.history[:1], alone.history[:1]):
         raise AssertionError(

@@ -1,6 +1,5 @@
 """A resumed history equals the uninterrupted one, and the checkpoints stay ordinary."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -18,6 +17,7 @@ from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction
 from lfp_lightning.models import TwoLayerNet
 from lfp_lightning.record import load_records
 from lfp_lightning.testing.checks import first_difference
+from lfp_lightning.testing.processes import start_fresh
 from lfp_lightning.testing.subject import SeedEachStep, Subject, subject_data
 from tests.callbacks.harness import assert_same_weights, every_diagnostic, fit, loader, steps_of
 
@@ -72,8 +72,7 @@ class Kill(pl.Callback):
 
 def test_resume_after_sigkill():
     arguments = (every_diagnostic(), Kill(), ModelCheckpoint(".", "survivor"))
-    process = multiprocessing.get_context("fork").Process(target=run, args=arguments)
-    process.start()
+    (process,) = start_fresh(lambda _: run(*arguments), 1).processes
     process.join()
     assert process.exitcode == -signal.SIGKILL
     whole, resumed = every_diagnostic(), every_diagnostic()

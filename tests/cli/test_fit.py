@@ -69,7 +69,7 @@ def test_every_model_trains_on_every_data_set_that_its_inputs_allow(model, data,
     assert (summary["status"], summary["steps"]) == ("finished", 1)
     assert ("test/accuracy" in summary["metrics"]) == (data != "sines")
     assert [len(record.history) for record in load_records("run/readings.pt")] == [2, 2, 2]
-    loaded = getattr(models, model).load_from_checkpoint("run/checkpoints/last.ckpt", weights_only=True)
+    loaded = getattr(models, model).load_from_checkpoint("run/checkpoints/last.ckpt")
     assert loaded.out_features == {"cifar10": 10, "table": 3}.get(data, 1)
 
 

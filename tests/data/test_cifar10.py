@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from torchvision.datasets import CIFAR10
 
 from lfp_lightning.data import CIFAR10Data
 from tests.data.class_folders import write_class_folders
+from tests.runs.helpers import quiet_trainer
 
 
 def test_class_folders_give_channels_first_images_in_the_unit_range_with_their_labels():
@@ -98,3 +100,12 @@ def test_a_failed_download_says_what_to_do(archive, failure):
 def test_a_missing_copy_is_reported_when_downloading_is_off():
     with pytest.raises(FileNotFoundError, match="download=True"):
         CIFAR10Data("data", download=False).points()
+
+
+@pytest.mark.parametrize(("device", "prefetches"), [("cpu", False), ("cuda", True)])
+def test_the_loader_pins_and_prefetches_only_for_a_gpu(device, prefetches):
+    data = CIFAR10Data(write_class_folders())
+    data.trainer = quiet_trainer()
+    data.trainer._accelerator_connector.strategy = SingleDeviceStrategy(device)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        assert (loader.pin_memory, loader.num_workers > 0, loader.persistent_workers) == (prefetches,) * 3

@@ -6,7 +6,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.nn.utils import parameters_to_vector
 
 from lfp_lightning.data import SyntheticData
-from lfp_lightning.data.loader import BatchLoader, BatchShards, Points
+from lfp_lightning.data.loader import BatchLoader, BatchShards, Points, prefetching_options
 from lfp_lightning.models import MLP
 from tests.runs.helpers import quiet_trainer
 
@@ -44,8 +44,13 @@ def test_each_epoch_has_its_own_order_and_the_global_generator_is_left_alone():
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("prefetch", [False, True])
 @pytest.mark.parametrize("step", [7, 12])
-def test_a_run_resumed_within_or_after_an_epoch_ends_at_the_same_weights(step):
+def test_a_run_resumed_within_or_after_an_epoch_ends_at_the_same_weights(step, prefetch, monkeypatch):
+    if prefetch:
+        monkeypatch.setattr(SyntheticData, "loader_options", lambda self: prefetching_options())
+
     def trained(callbacks=(), ckpt_path=None):
         torch.manual_seed(0)
         model = MLP(1, hidden=[4])

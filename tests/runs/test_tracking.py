@@ -44,7 +44,8 @@ def test_without_a_login_the_run_is_offline_and_asks_nothing(started, capsys):
     start_wandb("auto", Path(), {})
     settings = started.call_args.kwargs["settings"]
     assert (settings.mode, settings.x_disable_stats, settings.x_disable_meta) == ("offline", True, True)
-    assert capsys.readouterr() == ("", "")
+    said = "".join(capsys.readouterr()).splitlines()
+    assert [line for line in said if "Using wandb-core" not in line] == []  # which wandb 0.19 always says
 
 
 def test_online_without_a_login_says_how_to_log_in(started):

@@ -22,7 +22,7 @@ def test_a_run_leaves_its_directory_and_says_how_to_sync(capsys):
     assert files("out/run") == FILES | {"wandb"}
     assert [reading["step"] for reading in result.records["size"].history] == [0, 4, 8, 12]
 
-    model = MLP.load_from_checkpoint("out/run/checkpoints/last.ckpt", weights_only=True)
+    model = MLP.load_from_checkpoint("out/run/checkpoints/last.ckpt")
     x, y = SyntheticData().points("test")
     assert summary()["metrics"]["test/loss"] == pytest.approx((model(x) - y).square().mean().item() / 2)
     assert (summary()["format_version"], summary()["status"], summary()["steps"]) == (1, "finished", 12)

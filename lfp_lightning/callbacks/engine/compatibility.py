@@ -3,12 +3,21 @@
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytorch_lightning as pl
 from torch import nn
 
-if TYPE_CHECKING or find_spec("lightning") is None:
+
+def _has_unified_lightning() -> bool:
+    """Whether ``lightning`` is Lightning's package, and not the user's own folder or file, which must not be run."""
+    spec = find_spec("lightning")
+    folders = spec.submodule_search_locations if spec else None
+    return any(Path(folder, "pytorch", "callbacks", "callback.py").is_file() for folder in folders or ())
+
+
+if TYPE_CHECKING or not _has_unified_lightning():
     AnyCallback = pl.Callback
 else:
 

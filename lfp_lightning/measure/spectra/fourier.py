@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lfp_lightning.measure.spectra.nufft import has_finufft
+
 # The most points × frequencies whose waves are held at once: 64 MB in complex128.
 _DENSE_LIMIT = 1 << 22
 _NUFFT_TOLERANCE = 1e-12
@@ -46,7 +48,7 @@ class EvenFourierSum:
     def __init__(self, t: Tensor, spacing: float, count: int) -> None:
         self.frequencies = spacing * torch.arange(1, count + 1, dtype=torch.float64)
         self._angles = t * spacing
-        small = len(t) * count <= _DENSE_LIMIT
+        small = len(t) * count <= _DENSE_LIMIT or not has_finufft()
         self._dense = FourierSum(t[:, None], self.frequencies[:, None]) if small else None
 
     @cached_property

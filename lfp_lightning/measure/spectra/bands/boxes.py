@@ -8,13 +8,13 @@ from torch import Tensor
 
 from lfp_lightning.measure.spectra.bands.splitter import octave_edges
 from lfp_lightning.measure.spectra.lattice import Lattice, find_lattice, place_on_grid
+from lfp_lightning.measure.spectra.nufft import modes_to_points, points_to_modes
 
 # The finest wave on scattered points, in cycles across the box, by dimension. The sample must not set the edges.
 _MOST_CYCLES = {1: 1024, 2: 128, 3: 16}
 # A grid emptier than this is only the rounding of scattered points.
 _MOST_NODES_A_POINT = 256
 _MOST_NODES = 1 << 24
-_NUFFT_TOLERANCE = 1e-9
 
 
 class Box(ABC):
@@ -110,7 +110,7 @@ class ScatteredBox(Box):
         self.shape = (2 * min(max(int((count ** (1 / dimension) - 1) / 2), 1), most) + 1,) * dimension
         finest = 2 * math.pi * most / lengths
         self.edges = octave_edges(2 * math.pi / float(lengths.max()), float(finest.max()))
-        self._angles = [(2 * math.pi * side).contiguous().numpy() for side in self.positions.T]
+        self._angles = (2 * math.pi * self.positions.T).contiguous()
 
     @classmethod
     def around(cls, points: Tensor) -> "ScatteredBox":
@@ -119,23 +119,15 @@ class ScatteredBox(Box):
         gap = (high - low) / (len(points) - 1)
         return cls(points, low - gap, high - low + 2 * gap)
 
-    def _transform(self, kind: int, data: Tensor, **options: object) -> Tensor:
-        import finufft
-
-        transform = getattr(finufft, f"nufft{len(self.shape)}d{kind}")
-        # One thread adds the points in a fixed order, so that a reading repeats to the last bit.
-        options |= {"eps": _NUFFT_TOLERANCE, "modeord": 1, "nthreads": 1}
-        return torch.from_numpy(transform(*self._angles, data.to(torch.complex128).contiguous().numpy(), **options))
-
     def analyse(self, values: Tensor) -> Tensor:
-        return self._transform(1, values, n_modes=self.shape, isign=-1).reshape(len(values), -1) / values.shape[1]
+        return points_to_modes(self._angles, values, self.shape).flatten(1) / values.shape[1]
 
     def synthesise(self, coefficients: Tensor) -> Tensor:
-        return self._transform(2, coefficients.view(-1, *self.shape), isign=1).real.reshape(len(coefficients), -1)
+        return modes_to_points(self._angles, coefficients.view(-1, *self.shape)).real
 
     def mean_wave(self, cycles: Tensor) -> Tensor:
         shape = (2 * int(cycles.max()) + 1,) * len(self.shape)
-        sums = self._transform(1, torch.ones_like(self.positions[:, 0]), n_modes=shape, isign=-1)
+        sums = points_to_modes(self._angles, torch.ones_like(self._angles[:1]), shape)[0]
         return sums[cycles.unbind(-1)] / len(self.positions)
 
     def with_points(self, points: Tensor) -> Box | None:
