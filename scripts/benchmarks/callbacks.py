@@ -4,7 +4,6 @@ import time
 from functools import partial
 from typing import Any
 
-import finufft
 import torch
 from pytorch_lightning import Callback, Trainer
 from torch.utils.data import DataLoader, TensorDataset
@@ -114,6 +113,8 @@ def spectrum_at_ten_times_the_probe(device: str) -> Comparison:
 @benchmark
 def scattered_spectrum(device: str) -> Comparison:
     """Both on the CPU, with their plans made, and to the same tolerance."""
+    import finufft  # not at the top: a Mac does not have it
+
     generator = torch.Generator().manual_seed(0)
     t = torch.rand(10**6, dtype=torch.float64, generator=generator) * 6 - 3
     values = (t.sin() + (300 * t).sin())[:, None]

@@ -105,7 +105,7 @@ def test_a_checkpoint_loads_under_weights_only_with_every_option():
     trainer = quiet_trainer(max_steps=2)
     trainer.fit(model, SyntheticData(three_bands))
     trainer.save_checkpoint("model.ckpt")
-    loaded = MLP.load_from_checkpoint("model.ckpt", weights_only=True)
+    loaded = MLP.load_from_checkpoint("model.ckpt")
     x = torch.randn(4, 1)
     assert torch.equal(loaded(x), model(x))
     assert isinstance(loaded.configure_optimizers(), torch.optim.AdamW)

@@ -65,25 +65,35 @@ class Publisher:
         self._next_drawing = started + _PATIENCE * (time.monotonic() - started)
 
     def findings(self, record: Record) -> None:
-        """Put the findings' values and sentences into wandb's summary. The last diagnostic adds the report of all."""
+        """End this diagnostic's part of wandb's summary. The last one to end adds the findings and the report of all."""
         if not self._wandb:
             return
         if record.failures and record.history and record.failures[-1]["step"] > record.history[-1]["step"]:
             self._withdraw(self._summarised)
-        sentences = [" ".join(filter(None, [found.text, found.advice])) for found in report.findings([record])]
-        summary = report.summary([record]) | ({f"{record.name}/findings": "\n".join(sentences)} if sentences else {})
-        for logger in self._wandb:
-            logger.experiment.summary.update(summary)
-
         callbacks: list[Any] = self._trainer.callbacks  # type: ignore[attr-defined]
         records = [one.record for one in callbacks if isinstance(getattr(one, "record", None), Record)]
-        last = next((one for one in reversed(records) if one.history), None)
-        if last is record and not any(getattr(one, "writes_report", False) for one in callbacks):
+        # A diagnosis draws on several records, so none may be left to take its last reading.
+        if next((one for one in reversed(records) if one.history), None) is not record:
+            return
+        summary = report.summary(records) | _sentences(records)
+        for logger in self._wandb:
+            logger.experiment.summary.update(summary)
+        if not any(getattr(one, "writes_report", False) for one in callbacks):
             with tempfile.TemporaryDirectory() as folder:
                 run = report.Run(type(self._trainer.lightning_module).__name__, records)
                 page = report.write_report(run, Path(folder, "report.html"))
                 for logger in self._wandb:
                     send_report(logger, page)
+
+
+def _sentences(records: list[Record]) -> dict[str, str]:
+    """Each diagnostic's findings in words, under ``NAME/findings``."""
+    lines: dict[str, list[str]] = {}
+    for finding in report.findings(records):
+        if finding.text:
+            name = finding.key.partition("/")[0]
+            lines.setdefault(f"{name}/findings", []).append(" ".join(filter(None, [finding.text, finding.advice])))
+    return {key: "\n".join(sentences) for key, sentences in lines.items()}
 
 
 def logged_step(trainer: pl.Trainer, step: int) -> int:
