@@ -48,7 +48,8 @@ def test_scalars_media_and_findings_reach_a_real_offline_run_at_the_right_steps(
     findings = report.summary([diagnostic.record for diagnostic in diagnostics])
     assert len(findings) > 3
     assert {key: summary[key] for key in findings} == json.loads(json.dumps(findings))
-    assert report.findings([lyapunov.record])[0].text in summary["lyapunov/findings"]
+    said = [finding for finding in report.findings([one.record for one in diagnostics]) if finding.text]
+    assert said and all(one.text in summary[one.key.split("/")[0] + "/findings"] for one in said)
     (page,) = files.glob("media/html/report*.html")
     assert all(diagnostic.name in page.read_text(encoding="utf-8") for diagnostic in diagnostics)
     assert layers.record.figure_png.startswith(b"\x89PNG")

@@ -65,7 +65,7 @@ class Publisher:
         self._next_drawing = started + _PATIENCE * (time.monotonic() - started)
 
     def findings(self, record: Record) -> None:
-        """End this diagnostic's part of wandb's summary. The last one to end adds the findings and the report of all."""
+        """End this diagnostic's part of wandb's summary. The last to end adds the findings and the report of all."""
         if not self._wandb:
             return
         if record.failures and record.history and record.failures[-1]["step"] > record.history[-1]["step"]:
