@@ -8,10 +8,13 @@ from lfp_lightning.report.run import Run
 
 def opening(run: Run, sections: list[Section]) -> dict[str, str]:
     """Each sentence that the readings support, under its title."""
-    if training.diverged(run):
-        return {"Diagnosis": "Training diverged.", "What to change": DIVERGED}  # All else is a symptom.
     found = [finding for section in sections for finding in section.findings]
     diagnosis, forecast = _keyed(found, "diagnosis"), _keyed(found, "forecast")
+    if training.diverged(run):  # All else is a symptom.
+        if diagnosis and diagnosis.value == "unstable":
+            return {"Diagnosis": diagnosis.text, "What to change": diagnosis.advice or DIVERGED}
+        step = training.first_overflow(run)
+        return {"Diagnosis": f"Training diverged{f' by step {step:,}' if step else ''}.", "What to change": DIVERGED}
     said = [*warnings(run, sections), forecast and forecast.text]
     sentences = {
         "Diagnosis": diagnosis and diagnosis.text,
@@ -27,8 +30,9 @@ def opening(run: Run, sections: list[Section]) -> dict[str, str]:
 def warnings(run: Run, sections: list[Section]) -> list[str]:
     """What a reader must know before trusting the opening."""
     found = [f"{run.unfinished} The report shows the readings saved so far."] if run.unfinished else []
-    for section in sections:
-        found += [f.text for key in ("stood_down", "failed_readings") if (f := _keyed(section.findings, key))]
+    # After a divergence, failed readings are no news.
+    keys = ("stood_down",) if training.diverged(run) else ("stood_down", "failed_readings")
+    found += [finding.text for section in sections for key in keys if (finding := _keyed(section.findings, key))]
     return found
 
 

@@ -29,6 +29,7 @@ class Run:
         metrics: Their final values.
         config: The text of the run's configuration.
         unfinished: Why the readings may stop before the end of training, or None.
+        diverged: Whether it was stopped at NaN or infinity, which its last reading need not show.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Run:
     metrics: dict[str, float] = field(default_factory=dict)
     config: str | None = None
     unfinished: str | None = None
+    diverged: bool = False
 
 
 def load_run(path: str | Path) -> Run:
@@ -66,7 +68,8 @@ def load_run(path: str | Path) -> Run:
 def _load_directory(directory: Path) -> Run:
     records, damage = _first_readable(directory)
     curves = _read_curves(directory / "metrics.csv", {record.name for record in records})
-    if not records and not curves:
+    config, summary = directory / "config.yaml", _read_summary(directory / "summary.json")
+    if not records and not curves and "status" not in (summary or {}):  # A run may end before it has logged anything.
         inner = sorted(
             {found.parent for name in ("readings.pt", "checkpoints") for found in directory.glob(f"*/{name}")}
         )
@@ -76,7 +79,6 @@ def _load_directory(directory: Path) -> Run:
             else "Give a run directory or a checkpoint."
         )
         raise UsageError(f"{directory} has no readings.pt, no checkpoint with readings and no metrics.csv. {remedy}")
-    config, summary = directory / "config.yaml", _read_summary(directory / "summary.json")
     metrics = {name: float(values[-1]) for name, (_, values) in curves.items()}
     return Run(
         directory.resolve().name,
@@ -85,6 +87,7 @@ def _load_directory(directory: Path) -> Run:
         metrics=metrics,
         config=config.read_text(encoding="utf-8", errors="replace") if config.exists() else None,
         unfinished=" ".join(filter(None, [_unfinished(summary, directory), damage])) or None,
+        diverged=bool(summary and summary.get("diverged")),
     )
 
 

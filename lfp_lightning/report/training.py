@@ -90,7 +90,15 @@ def scores(run: Run) -> Iterator[Score]:
 
 
 def diverged(run: Run) -> bool:
-    """Whether a loss or a reading met NaN or infinity."""
-    failures = (failure["error"] for record in run.records for failure in record.failures)
-    in_readings = any(error.startswith(FloatingPointError.__name__) for error in failures)
-    return in_readings or not all(map(math.isfinite, _losses(run).values()))
+    """Whether the run, a loss or a reading met NaN or infinity."""
+    return run.diverged or first_overflow(run) is not None or not all(map(math.isfinite, _losses(run).values()))
+
+
+def first_overflow(run: Run) -> int | None:
+    """The step of the first reading that met NaN or infinity, among the diagnostics that never recovered."""
+    steps = []
+    for record in run.records:
+        last = record.history[-1]["step"] if record.history else -1
+        overflows = (f["step"] for f in record.failures if f["error"].startswith(FloatingPointError.__name__))
+        steps += [step for step in overflows if step > last]
+    return min(steps, default=None)

@@ -33,7 +33,7 @@ class RunResult:
     records: dict[str, Record]
 
 
-def close_run(directory: Path, status: Status, steps: int, metrics: dict[str, float]) -> RunResult:
+def close_run(directory: Path, status: Status, steps: int, metrics: dict[str, float], *, diverged: bool) -> RunResult:
     """Write the summary and the report from the readings on disk, and print the findings."""
     from lfp_lightning import report
 
@@ -44,6 +44,7 @@ def close_run(directory: Path, status: Status, steps: int, metrics: dict[str, fl
         "format_version": SUMMARY_FORMAT,
         "lfp_lightning": __version__,
         "status": status,
+        "diverged": diverged,
         "steps": steps,
         "metrics": metrics,
         "diagnostics": report.summary(records),

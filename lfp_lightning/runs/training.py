@@ -102,7 +102,7 @@ def train(
 
         status: Status = "failed"
         metrics: dict[str, float] = {}
-        result = None
+        result, code = None, 0
         try:
             with workers_write_to(directory):
                 _fit_and_test(trainer, model, data, checkpoint, metrics)
@@ -118,7 +118,7 @@ def train(
             steps = int(metrics.pop(STEPS_KEY, trainer.global_step))
             try:
                 if (directory / READINGS).exists():
-                    result = close_run(directory, status, steps, metrics)
+                    result = close_run(directory, status, steps, metrics, diverged=code == DIVERGED)
                     for logger in trainer.loggers:
                         if isinstance(logger, WandbLogger):
                             send_report(logger, directory / REPORT)

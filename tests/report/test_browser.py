@@ -189,7 +189,7 @@ def test_on_a_phone_three_runs_fit_the_screen_and_a_swipe_on_a_chart_scrolls(bro
     with opened(browser, runs, **PHONE) as page:
         assert page.locator(".verdict p").first.inner_text().startswith(f"{runs[0].name} is the better run")
         assert "interrupted" in page.locator(".notice").first.inner_text()
-        assert page.locator(".opening dd").all_inner_texts()[-2] == "Training diverged."
+        assert page.locator(".opening dd").all_inner_texts()[-2] == "Training diverged by step 20."
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert page.locator(".scroll").evaluate("table => table.scrollWidth <= table.clientWidth")
         assert page.locator(".modebar-btn").count() == 0

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from lfp_lightning.data import SyntheticData
+from lfp_lightning.models import MLP
 from lfp_lightning.record import Record
-from lfp_lightning.report import Finding, Run, describe, write_report
+from lfp_lightning.report import Finding, Run, describe, load_run, write_report
+from lfp_lightning.runs import DivergedError, train
 from tests.report.records import lfp_record, lyapunov_record, spectrum_record
 
 
@@ -117,3 +120,20 @@ def test_a_forecast_made_before_training_is_held_against_the_readings(learned, s
     record = spectrum_record(steps)  # 10% at steps 27.6 and 1,197.3
     record.context["expected"] = {"learned": learned, "steps": torch.arange(2), "error": torch.ones(2, 2)}
     assert f"Forecast: The forecast made before training {result}:" in words(Run("run", [record]))
+
+
+def test_one_overflow_that_training_recovered_from_is_no_divergence():
+    record = spectrum_record([0, 10, 1000])
+    record.failures = [{"step": 20, "epoch": 0, "error": "FloatingPointError: the outputs hold NaN"}]
+    assert "Training diverged" not in words(Run("run", [record]))
+    record.history.pop()
+    assert words(Run("run", [record])).startswith("Diagnosis: Training diverged by step 20.")
+
+
+def test_a_run_that_was_stopped_at_nan_says_so_with_no_reading_to_show_it():
+    with pytest.raises(DivergedError):
+        train(
+            MLP(1, hidden=[8], optimizer="sgd", lr=1e9), SyntheticData(), run_dir="run", wandb="disabled", max_epochs=1
+        )
+    assert load_run("run").diverged
+    assert "Diagnosis: Training diverged" in words(load_run("run"))
