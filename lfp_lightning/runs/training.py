@@ -102,14 +102,15 @@ def train(
 
         status: Status = "failed"
         metrics: dict[str, float] = {}
-        result, code = None, 0
+        result, diverged = None, False
         try:
             with workers_write_to(directory):
                 _fit_and_test(trainer, model, data, checkpoint, metrics)
             status = "finished"
         except (KeyboardInterrupt, SIGTERMException, Stop) as stop:
             code = INTERRUPTED if isinstance(stop, KeyboardInterrupt) else stop.code or TERMINATED
-            status = "failed" if code == DIVERGED else "interrupted"
+            diverged = code == DIVERGED
+            status = "failed" if diverged else "interrupted"
             last = directory / LAST_CHECKPOINT
             kept = _saved_steps(last)[0] if last.exists() else None
             metrics[STEPS_KEY] = max(trainer.global_step, kept or 0)
@@ -118,7 +119,7 @@ def train(
             steps = int(metrics.pop(STEPS_KEY, trainer.global_step))
             try:
                 if (directory / READINGS).exists():
-                    result = close_run(directory, status, steps, metrics, diverged=code == DIVERGED)
+                    result = close_run(directory, status, steps, metrics, diverged=diverged)
                     for logger in trainer.loggers:
                         if isinstance(logger, WandbLogger):
                             send_report(logger, directory / REPORT)
