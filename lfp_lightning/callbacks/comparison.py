@@ -1,64 +1,32 @@
 """What FrequencySpectrum and LFPPrediction both need to set a network beside its target."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.batches import seeded_rows
-from lfp_lightning.measure.spectra.readout import Link, Readout, infer_readout
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum, as_rows
+from lfp_lightning.observing.term import Term
 from lfp_lightning.report.readings import peak_key
 
 _DISPLAYED_POINTS = 256
 _TOKEN_COLUMNS = 4096
-_LINKS: dict[Callable, Link] = {
-    F.binary_cross_entropy_with_logits: "sigmoid",
-    F.cross_entropy: "softmax",
-    F.nll_loss: "softmax",
-}
-
-
-class _LossSpy(TorchFunctionMode):
-    """Notes which of torch's classification losses a training step applies to the model's output."""
-
-    def __init__(self, output: Tensor) -> None:
-        super().__init__()
-        self._bounded = bool(output.min() >= 0 and output.max() <= 1)
-        self.link: Link = "identity"
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.binary_cross_entropy and not self._bounded:
-            self.link = "sigmoid"
-        self.link = _LINKS.get(func, self.link)
-        return func(*args, **(kwargs or {}))
-
-
-def readout_for(diagnostic: Diagnostic, model: nn.Module, probe: Probe) -> Readout:
-    output = diagnostic.outputs(model, probe.x, flatten=False)
-
-    def link_of_loss() -> Link | None:
-        try:
-            with _LossSpy(output) as spy:
-                diagnostic.loss(model, probe)
-        except Exception:  # There is no loss to ask, or it takes no such batch; the targets' dtype decides.
-            return None
-        return spy.link
-
-    return infer_readout(output, probe.y, link_of_loss)
 
 
 def holds_tokens(x: Tensor) -> bool:
     return x.dtype in (torch.int32, torch.int64) and len(x.unique()) > 2
 
 
-def coordinates(x: Tensor) -> Tensor:
-    """``x`` as points in space. Token ids have no order, so each (position, token) gets an axis of its own."""
+def coordinates(term: Term) -> Tensor:
+    """The term's inputs as points in space; with none, the rows' numbers.
+
+    Token ids have no order, so each (position, token) gets an axis of its own.
+    """
+    x = torch.arange(float(len(term.target))) if term.inputs is None else term.inputs
+    x = torch.view_as_real(x) if x.is_complex() else x
     if not holds_tokens(x):
         return x
     tokens = x.cpu().reshape(len(x), -1).unique(return_inverse=True)[1]
@@ -87,17 +55,17 @@ def by_frequency(quantity: str, labels: Sequence[str], values: Tensor) -> dict[s
 class Display:
     """One value for each of a few probe points, in order along ``coordinate``: the fit, small enough to keep."""
 
-    def __init__(self, coordinate: Tensor, readout: Readout, *, on_a_line: bool) -> None:
+    def __init__(self, coordinate: Tensor, term: Term, target: Tensor | None, *, on_a_line: bool) -> None:
         rows = seeded_rows(len(coordinate), _DISPLAYED_POINTS)
         self._rows = rows[coordinate[rows].argsort(stable=True)]
-        target = None if readout.target is None else as_rows(readout.target)
+        target = None if target is None else as_rows(target)
         self._columns = torch.zeros_like(self._rows)
         label = "output" if target is None or target.shape[1] == 1 else f"output 1 of {target.shape[1]}"
-        if target is not None and readout.task == "classification":
+        if target is not None and term.task == "classification":
             self._columns = target[self._rows].argmax(1)
             label = "probability of class 1" if target.shape[1] == 1 else "probability of the true class"
         self.context = {
-            "task": readout.task,
+            "task": term.task,
             "has_target": target is not None,
             "fit_is_curve": on_a_line,
             "fit_x": coordinate[self._rows].float(),
@@ -106,4 +74,4 @@ class Display:
         } | ({} if target is None else {"fit_target": self(target)})
 
     def __call__(self, values: Tensor) -> Tensor:
-        return values[self._rows, self._columns].float()
+        return as_rows(values)[self._rows, self._columns].float()

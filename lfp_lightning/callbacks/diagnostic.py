@@ -1,7 +1,7 @@
 """The base class of every diagnostic, built in or not: what a plugin writes, and what it may call."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -11,44 +11,43 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from lfp_lightning import report
-from lfp_lightning.callbacks.engine.calling import CallError, Forward, call_model
-from lfp_lightning.callbacks.engine.hooks import TrainerHooks
+from lfp_lightning.callbacks.engine.compatibility import AnyCallback, has_lazy_layers
+from lfp_lightning.callbacks.engine.engine import Engine
 from lfp_lightning.callbacks.engine.options import Options, default_name_of
 from lfp_lightning.callbacks.engine.ranks import Rows
-from lfp_lightning.callbacks.engine.reader import Reader
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.engine.schedule import Schedule
-from lfp_lightning.callbacks.engine.silent_copy import silent_copy, training_loss
 from lfp_lightning.callbacks.probe import Probe, Target
+from lfp_lightning.core.calling import Forward
+from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.unpacking import Unpack
 from lfp_lightning.core.untouched import untouched
+from lfp_lightning.observing.observation import Step
+from lfp_lightning.observing.term import Term
 from lfp_lightning.record import Reading, Record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# With more, the activations of a small convolutional network are too large for the allocator to reuse.
-ROWS_PER_CALL = 128
 
-
-class Diagnostic(TrainerHooks):
+class Diagnostic(AnyCallback):
     """A callback that reads the network on a fixed probe. A plugin writes :meth:`measure`, and nothing else need be.
 
     This class keeps the schedule, draws the probe, switches to eval mode and back, restores every random number
     generator, keeps DDP ranks in step, stores the history in checkpoints, and logs it.
 
     Args:
-        probe: ``(x, y)``, ``x`` alone, or a dataset. By default a sample of the run's own data, seeded by index.
+        probe: ``(x, y)``, ``x`` alone, or a dataset. By default a few batches of the run's own data.
         probe_size: The size of that sample.
         split: Where the sample comes from, ``"train"`` or ``"val"``.
         every_n_epochs: Read after this many epochs.
         every_n_steps: Read after this many optimizer steps instead.
         schedule: ``"log"`` for twenty readings a decade of steps, or a list of steps.
-        unpack: ``batch -> (x, y)``, for batches whose parts cannot be inferred.
-        forward: ``(model, x) -> output``, for models that are not simply called on ``x``.
-        target: ``x -> y``, for data with no labels.
+        unpack: ``batch -> (x, y)``, in place of what the training step is seen to compare.
+        forward: ``(model, x) -> output``, in place of the step's own call of the network.
+        target: ``x -> y``, in place of the step's targets, such as a PINN's exact solution.
         name: The prefix of the logged keys.
-        strict: Raise, rather than warn, when a reading fails in mid-run.
+        strict: Raise, rather than warn, when a reading fails or the model cannot be read.
 
     >>> class OutputSize(Diagnostic):
     ...     def measure(self, model, probe):
@@ -61,6 +60,8 @@ class Diagnostic(TrainerHooks):
     default_name: ClassVar[str | None] = None  # None takes the class's name, in snake case
     default_probe_size: ClassVar[int] = 256
     default_split: ClassVar[str] = "train"
+    stands_down_on_errors: ClassVar[bool] = False  # True warns, rather than raises, if its own code fails at the start
+    sees_skipped_steps = False  # True saves a wait for the device, where a fused optimizer's step may be skipped there
     steps_draw_random_numbers = True  # False saves restoring the generators around per-step work
 
     def __init__(
@@ -80,19 +81,22 @@ class Diagnostic(TrainerHooks):
     ) -> None:
         when = Schedule(every_n_epochs, every_n_steps, schedule)
         self.options = Options(probe, probe_size, split, when, unpack, forward, target, name, strict)
-        super().__init__(Record(name or self.default_name or default_name_of(type(self)), self.kind))
+        self._engine = Engine(self, Record(name or self.default_name or default_name_of(type(self)), self.kind))
 
     # What a plugin writes
 
-    def measure(self, model: nn.Module, probe: Probe) -> dict[str, Any]:
-        """One reading: numbers, strings, tensors or arrays by name.
+    def measure(self, model: nn.Module, probe: Probe) -> Mapping[str, Any] | None:
+        """One reading: numbers, strings, tensors or arrays by name. After the first, None stands for no reading.
 
         It is called on every rank with the whole probe, in eval mode, with rank 0's buffers and with gradients off.
         """
         raise NotImplementedError(f"{type(self).__name__} must define measure(self, model, probe).")
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
-        """Set up for a run, or again for a resumed one. An error here stops the run before its first step."""
+        """Set up for a run, and again if it is resumed or its probe changes.
+
+        An error here stops the run before its first step. A ``NotApplicableError`` makes the diagnostic stand down.
+        """
 
     def choose_probe(self, data: RunData) -> Probe:
         """The probe, where the user gave none."""
@@ -102,11 +106,17 @@ class Diagnostic(TrainerHooks):
         """Work on this rank's training batch. It sees the random numbers that the network is about to see."""
 
     def step_tensors(self) -> Sequence[Tensor]:
-        """Tensors to average over ranks, in place, before :meth:`after_step`. Every rank must give the same shapes."""
+        """Tensors to average over ranks, in place, before each step. Every rank must give the same shapes."""
         return ()
+
+    def before_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Work when the gradients are complete and clipped, just before the optimizer uses them."""
 
     def after_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Work after each optimizer step that is really taken, while its learning rate and gradients are in place."""
+
+    def release(self) -> None:
+        """Let go of whatever was kept for the run, such as tensors on its device."""
 
     def get_state(self) -> dict[str, Any]:
         """What a resumed run needs besides the history."""
@@ -119,6 +129,10 @@ class Diagnostic(TrainerHooks):
         """What to log under ``name/``: by default every number in the reading. Only finite values are sent."""
         return {key: v for key, v in reading.items() if isinstance(v, int | float) and key not in ("step", "epoch")}
 
+    def findings(self) -> Iterable[report.Finding]:
+        """Statements and advice for the report, from ``self.history``. They are asked for after each reading."""
+        return ()
+
     def figure(self) -> Figure | None:
         """A figure of the plugin's own, for wandb and the report."""
         return None
@@ -128,33 +142,47 @@ class Diagnostic(TrainerHooks):
     @property
     def trainer(self) -> pl.Trainer | None:
         """The Trainer, while one is running."""
-        return self._reader.trainer
+        return self._engine.reader.trainer
 
     @property
     def run_data(self) -> RunData | None:
         """The Trainer's data, while one is running."""
-        return self._reader.data
+        return self._engine.reader.data
+
+    def terms(self, model: nn.Module, probe: Probe) -> list[Term]:
+        """What the loss compares, over the whole probe: one :class:`Term` for each of its parts, the main one first.
+
+        The list is empty where the loss could not be read, or the user's points have no targets.
+        """
+        return self._engine.reader.terms(model, probe)
+
+    def steps(self, model: nn.Module, probe: Probe) -> Iterator[Step]:
+        """The training step on each of the probe's batches: its ``loss`` and ``terms``, with gradients to the weights.
+
+        Raises:
+            NotApplicableError: If the user paired the points, so that there are no batches.
+        """
+        if probe.observation is None:
+            raise NotApplicableError("The training step needs real batches. Leave out unpack=, forward= and (x, y).")
+        steps = probe.observation.steps(model)
+        while True:
+            with self._engine.reader.caller.run_dtype():
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
+
+    def bind(self, model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The network as a function of inputs like ``x``, with the other arguments of those rows, such as masks."""
+        return self._engine.reader.caller.bind(model, x)
 
     def call(self, model: nn.Module, x: Tensor) -> Tensor:
-        """The model's output for ``x``, through the user's ``forward`` if there is one. It can be differentiated."""
-        try:
-            with self._reader.run_dtype():
-                return call_model(model, x, self.options.forward)
-        except (RuntimeError, TypeError, IndexError) as error:
-            if self.history or isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise CallError(
-                f"{type(self).__name__} could not call the model on inputs of shape {tuple(x.shape)} and {x.dtype} "
-                f"({error}). If it takes something else, pass forward=lambda model, x: ..., or unpack=, or probe=."
-            ) from error
+        """The network's output for ``x``, called as the step calls it or by ``forward``. It can be differentiated."""
+        return self.bind(model, x)(x)
 
     def outputs(self, model: nn.Module, x: Tensor, *, flatten: bool = True) -> Tensor:
         """The outputs for all of ``x``, (n, outputs), computed in chunks and with the rows split over ranks."""
-
-        def in_chunks(rows: Tensor, offset: int) -> Tensor:
-            return torch.cat([self.call(model, chunk) for chunk in rows.split(ROWS_PER_CALL)])
-
-        output = self.map_rows(in_chunks, x)
+        output = self._engine.reader.caller.outputs(model, x)
         return output.reshape(len(x), -1) if flatten else output
 
     def map_rows(self, function: Callable[[Tensor, int], Rows], x: Tensor) -> Rows:
@@ -163,32 +191,20 @@ class Diagnostic(TrainerHooks):
         The function gives a tensor, or a dict of them, with one row for each of its rows. ``offset`` is the index of
         the first of them. Every rank must make the same calls.
         """
-        return self._reader.ranks.map_rows(function, x)
+        return self._engine.reader.ranks.map_rows(function, x)
 
     def loss(self, model: nn.Module, probe: Probe) -> Tensor:
         """The module's own ``training_step`` loss, with gradients to its parameters and with nothing logged.
 
         The batch is the probe where the user gave one, and otherwise as many points of the training data.
         """
-        if not hasattr(model, "training_step"):
-            raise ValueError(f"{type(self).__name__} needs a loss, and {type(model).__name__} has no training_step.")
-        if not getattr(model, "automatic_optimization", True):
-            raise ValueError(
-                f"{type(self).__name__} cannot take the loss under manual optimisation, where training_step changes "
-                "the weights. Remove this callback, or use automatic optimisation."
-            )
-        batch = self._reader.loss_batch(probe)
-        with torch.enable_grad(), self._reader.run_dtype():
-            loss = training_loss(silent_copy(model, share_parameters=True), batch)
-        if loss is None:
-            raise ValueError("training_step returned no loss for the probe. Pass a probe= that it does not skip.")
-        return loss
+        return self._engine.reader.loss(model, probe)
 
     @contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Treat a second model, such as a teacher or a twin, as the network is treated during :meth:`measure`."""
         with untouched(model):
-            self._reader.ranks.adopt_first_buffers(model)
+            self._engine.reader.ranks.adopt_first_buffers(model)
             yield
 
     def note(self, text: str) -> None:
@@ -196,13 +212,30 @@ class Diagnostic(TrainerHooks):
         notes = self.context.setdefault("notes", [])
         if text not in notes:
             notes.append(text)
-            if self._reader.ranks.rank == 0:
+            if self._engine.reader.ranks.rank == 0:
                 warnings.warn(f"{self.name}: {text}", stacklevel=2)
 
     # What a user calls
 
     @property
+    def record(self) -> Record:
+        """The history, context and failures together, as the report takes them."""
+        return self._engine.record
+
+    @property
+    def saved_state(self) -> dict[str, Any] | None:
+        """What :meth:`get_state` gave at the end of the last run, or in the checkpoint that was loaded."""
+        return self._engine.saved_state
+
+    @property
+    def follows_steps(self) -> bool:
+        """Whether the diagnostic has per-step work."""
+        names = ("before_batch", "before_step", "after_step")
+        return any(getattr(type(self), name) is not getattr(Diagnostic, name) for name in names)
+
+    @property
     def name(self) -> str:
+        """The prefix of its logged keys."""
         return self.record.name
 
     @property
@@ -222,14 +255,14 @@ class Diagnostic(TrainerHooks):
 
     def read(self, model: nn.Module, probe: Any = None) -> Reading:
         """Take one reading with no Trainer, on ``probe`` or the constructor's. The history is left alone."""
+        if has_lazy_layers(model):
+            raise NotApplicableError("A reading would initialise the model's lazy layers. Pass it one batch first.")
         detached = object.__new__(type(self))
         vars(detached).update(vars(self))
-        detached._record, detached._reader = Record(self.name, self.kind), Reader()
-        detached._reader.choose_probe(detached, model, self.options.probe if probe is None else probe)
-        detached._reader.prepare(detached, model)
-        return detached._reader.read(
-            detached, model, getattr(model, "global_step", 0), getattr(model, "current_epoch", 0)
-        )
+        detached._engine = Engine(detached, Record(self.name, self.kind))
+        reader = detached._engine.reader
+        reader.set_up(model, self.options.probe if probe is None else probe, None)
+        return reader.read(model, getattr(model, "global_step", 0), getattr(model, "current_epoch", 0)) or {}
 
     def plot(self) -> dict[str, Figure]:
         """The figures of the history so far, by name. ``figure.savefig("x.pdf")`` saves one for a paper."""
@@ -239,3 +272,54 @@ class Diagnostic(TrainerHooks):
     def table(self) -> "DataFrame":
         """The history, with one row for each reading."""
         return report.table(self.record)
+
+    # What Lightning calls
+
+    @property
+    def state_key(self) -> str:
+        return self._engine.state_key
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        self._engine.setup(stage, [one._engine for one in callbacks if isinstance(one, Diagnostic) and one is not self])
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._engine.start_training(trainer)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if watch := self._engine.watch:
+            watch.after_batch(batch_idx)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Lightning also calls this when it stops in mid-epoch. Otherwise it catches epochs that the module cut short.
+        if (watch := self._engine.watch) and not trainer.should_stop and trainer.global_step != trainer.max_steps:
+            watch.after_epoch()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if watch := self._engine.watch:
+            watch.after_training()
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._engine.start_evaluation(trainer)
+
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if (watch := self._engine.watch) and not dataloader_idx:
+            watch.before_held_out_batch(batch)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._engine.end_evaluation()
+
+    on_test_start, on_test_batch_start, on_test_end = on_validation_start, on_validation_batch_start, on_validation_end
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._engine.release()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._engine.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._engine.load_state_dict(state_dict)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import pytorch_lightning as pl
@@ -9,26 +10,24 @@ import torch
 from pytorch_lightning.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.comparison import by_frequency, readout_for
+from lfp_lightning.callbacks.comparison import by_frequency, declared_frequencies
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.run_data import RunData
-from lfp_lightning.callbacks.prediction.closed_form import ClosedForm, KernelFunction
+from lfp_lightning.callbacks.prediction.closed_form import ClosedForm, TrainedClosedForm
+from lfp_lightning.callbacks.prediction.drift import KernelDrift
 from lfp_lightning.callbacks.prediction.gap import Gap
 from lfp_lightning.callbacks.prediction.objective import Loss, Objective
-from lfp_lightning.callbacks.prediction.twin import LinearisedCopy, Twin
-from lfp_lightning.callbacks.prediction.twin_check import check_optimisation, name_of, networks_to_linearise
-from lfp_lightning.callbacks.probe import Probe, like_model
-from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.callbacks.prediction.planning import check_optimisation, name_of, plan_twin
+from lfp_lightning.callbacks.prediction.precision import in_other_precision
+from lfp_lightning.callbacks.prediction.twin import TrainedTwin, Twin
+from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.core.calling import ROWS_PER_CALL, call_model
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.unpacking import split_batch
 from lfp_lightning.core.untouched import untouched
-from lfp_lightning.measure.tangent.kernel import tangent_kernel
-from lfp_lightning.record import Reading
-
-_DRIFT_POINTS = 16
-# Each output costs a backward pass for each point, so a large network is judged on fewer: outputs × weights ≤ budget.
-_DRIFT_OUTPUTS, _DRIFT_BUDGET = 10, 1 << 23
-
-Prediction = KernelFunction | LinearisedCopy
+from lfp_lightning.observing.term import Term, term_from_shapes
+from lfp_lightning.record import LFPReading, Reading
 
 
 class LFPPrediction(Diagnostic):
@@ -55,6 +54,7 @@ class LFPPrediction(Diagnostic):
     default_name = "lfp"
     default_probe_size = 1024
     default_split = "val"
+    stands_down_on_errors = True
 
     def __init__(
         self,
@@ -67,105 +67,115 @@ class LFPPrediction(Diagnostic):
     ) -> None:
         super().__init__(**options)
         if method not in ("auto", "lfp", "linearized"):
-            raise ValueError(f"method must be 'auto', 'lfp' or 'linearized', not {method!r}.")
+            raise UsageError(f"method must be 'auto', 'lfp' or 'linearized', not {method!r}.")
         self.method, self.rotation, self.network, self._loss = method, rotation, network, loss
+        if loss is not None and self.options.unpack is None:  # That loss takes (x, y), and so must the readings.
+            self.options = replace(self.options, unpack=split_batch)
         self._prediction: Any = None
-        self._initial: dict[str, Any] = {}
+        self._drift: KernelDrift | None = None
+        self._model: nn.Module | None = None
+        self._gap: tuple[Probe, Gap] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # A linearised module cannot be pickled, and `saved_state` can rebuild it.
-        return vars(self) | {"_prediction": None}
+        # These hold the model, and `saved_state` can rebuild them.
+        return vars(self) | dict.fromkeys(("_prediction", "_drift", "_model", "_gap"))
 
     def predict(self, x: Tensor, model: nn.Module | None = None) -> Tensor:
-        """The output that the theory predicts for ``x`` now, shaped like the network's.
+        """The output that the theory predicts now.
 
-        ``model`` supplies the architecture where this object did not follow the training itself: after ``ddp_spawn``
-        or ``ddp_fork``, or after ``load_state_dict``.
+        Args:
+            x: Inputs for the model's ``forward``, or for ``forward=``.
+            model: Supplies the architecture where this object did not follow the training itself: after ``ddp_spawn``
+                or ``ddp_fork``, or after ``load_state_dict``.
+
+        Returns:
+            A tensor shaped like the network's output.
         """
+        model = model or self._model
         with torch.inference_mode(False), torch.no_grad(), borrowed_randomness():
-            prediction = self._prediction or self._rebuilt(model)
-            with untouched(prediction.module):
+            prediction = self._prediction if self.trainer is not None else self._rebuilt(model)
+            assert model is not None
+            if isinstance(prediction, ClosedForm):
                 return prediction.predict(x).to(x.device)
+            with prediction.standing_in(model) as call, untouched(model):
+                parts = [call(call_model, model, rows, self.options.forward) for rows in x.split(ROWS_PER_CALL)]
+            return torch.cat(parts).to(x.device)
 
-    def _rebuilt(self, model: nn.Module | None) -> Prediction:
-        saved = self.saved_state
-        if saved is None:
-            raise ValueError("There is no prediction before training. Add this callback to a Trainer and call fit().")
+    def _rebuilt(self, model: nn.Module | None) -> ClosedForm | Twin:
+        if (saved := self.saved_state) is None:
+            if self.failures:
+                raise NotApplicableError(f"There is no prediction, because of {self.failures[0]['error']}")
+            raise UsageError("There is no prediction before training. Add this callback to a Trainer and call fit().")
         if model is None:
-            raise ValueError("The prediction was trained in another process. Pass the network too: predict(x, model).")
-        state = saved["prediction"]
-        prediction: Prediction = (
-            KernelFunction(model, self.rotation, state["x"], self.call)
-            if saved["method"] == "lfp"
-            else LinearisedCopy(model, state["networks"], self.call)
-        )
-        prediction.load(state)
-        return prediction
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        before = self.saved_state
-        super().load_state_dict(state_dict)
-        if self.trainer is None and self.saved_state is not before:
-            self._prediction = None
+            raise UsageError("The prediction was trained in another process. Pass the network too: predict(x, model).")
+        if saved["method"] == "lfp":
+            return ClosedForm.from_state(saved["prediction"], model, self.rotation)
+        return Twin.from_state(saved["prediction"], model)
 
     def read(self, model: nn.Module, probe: Any = None) -> Reading:
-        """Compare ``model`` with the prediction as training left it."""
-        if self._prediction is None and self.saved_state is not None:
-            with torch.no_grad():
-                self._prediction = self._rebuilt(model)
-            self._initial = self.saved_state["initial"]
-        return super().read(model, probe)
+        """Compare ``model`` with the prediction as training left it, on ``probe`` or the constructor's."""
+        if self.trainer is not None or (saved := self.saved_state) is None:
+            return super().read(model, probe)
+        self._prediction, self._drift = (
+            self._rebuilt(model),
+            KernelDrift(**saved["initial"]) if saved["initial"] else None,
+        )
+        try:
+            return super().read(model, probe)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._prediction = self._drift = self._gap = None
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
-        self._gap = Gap(self, probe, readout_for(self, model, probe))
-        self.context.update(self._gap.context)
         if self.trainer is not None and self.run_data is not None:
-            self._prediction = self._choose(self.trainer, self.run_data, probe)
-            self.steps_draw_random_numbers = isinstance(self._prediction, Twin)
+            self._prediction, self._model = self._choose(self.trainer, self.run_data, probe), model
+            self.steps_draw_random_numbers = self.sees_skipped_steps = isinstance(self._prediction, Twin)
         elif self._prediction is not None:
             return
         else:
             self.note("No training has been followed, so this is the reading at step 0: the prediction is the network.")
-        x = probe.x[seeded_rows(len(probe.x), _DRIFT_POINTS)]
-        self._initial = {"x": x, "kernel": self._tangent_kernel(model, x)}
+        self._drift = KernelDrift.at_start(self, model, probe)
 
-    def _choose(self, trainer: pl.Trainer, data: RunData, probe: Probe) -> ClosedForm | Twin:
+    def _choose(self, trainer: pl.Trainer, data: RunData, probe: Probe) -> TrainedClosedForm | TrainedTwin:
+        network = None if self.network is None else name_of(self.network, trainer.lightning_module)
         check_optimisation(trainer)
-        objective, resumed = Objective(self, self._loss), bool(self.history)
-        method = self.history[0]["method"] if resumed else self.method
+        objective, saved = Objective(self.options, self._loss), self.saved_state
+        method = saved["method"] if saved else self.method
+        prediction: TrainedClosedForm | TrainedTwin | None = None
         reason = self.context.get("reason", "method='linearized' was asked for.")
         if method != "linearized":
-            closed_form, reason = self._closed_form(trainer, data, objective, probe)
-            if closed_form is not None:
-                self._announce("lfp", reason)
-                return closed_form
-            if method == "lfp":
-                remedy = "Give the callback a new name= to start again" if resumed else "Use method='linearized'"
-                raise ValueError(f"LFPPrediction cannot use the closed form. {reason} {remedy}.")
-        network = None if self.network is None else name_of(self.network, trainer.lightning_module)
-        twin = Twin(trainer, objective, networks_to_linearise(trainer, objective, data.first_batch, network))
-        self._announce("linearized", reason)
-        return twin
+            prediction, reason = self._closed_form(trainer, data, objective, probe)
+        if prediction is None and method == "lfp":
+            if saved:
+                raise NotApplicableError(f"{reason} Give the callback a new name= to start a new prediction.")
+            raise UsageError(f"LFPPrediction cannot use the closed form. {reason} Use method='linearized'.")
+        prediction = prediction or TrainedTwin(
+            trainer, objective, plan_twin(trainer, objective, data.first_batch, network)
+        )
+        self.context.update(method=prediction.method, reason=reason, optimizer=type(trainer.optimizers[0]).__name__)
+        chosen = "the closed-form LFP kernel" if prediction.method == "lfp" else "a linearised twin"
+        # Only the bar itself can print without tearing itself.
+        bar = trainer.progress_bar_callback
+        (bar.print if bar else rank_zero_info)(f"{self.name}: predicting with {chosen}. {reason}")
+        return prediction
 
     def _closed_form(
         self, trainer: pl.Trainer, data: RunData, objective: Objective, probe: Probe
-    ) -> tuple[ClosedForm | None, str]:
+    ) -> tuple[TrainedClosedForm | None, str]:
+        resumed, insist = self.saved_state and self.saved_state["prediction"], self.method == "lfp"
         try:
-            closed_form = ClosedForm(trainer, data, objective, probe, self.rotation)
+            closed_form = TrainedClosedForm(
+                trainer, data, objective, probe, rotation=self.rotation, insist=insist, resumed=resumed
+            )
             reason = "The model has a closed-form kernel, and trains by SGD on the squared loss."
-        except ValueError as error:
+        except NotApplicableError as error:
             closed_form, reason = None, str(error)
         mine = torch.tensor([0 if closed_form is None else closed_form.fingerprint])
         if len(self.map_rows(lambda *_: mine, torch.zeros(trainer.world_size)).unique()) > 1:
             return None, "The closed form needs every rank to draw its batches from the same training set."
         return closed_form, reason
-
-    def _announce(self, method: str, reason: str) -> None:
-        self.context.update(method=method, reason=reason)
-        chosen = "the closed-form LFP kernel" if method == "lfp" else "a linearised twin"
-        bar = self.trainer and self.trainer.progress_bar_callback
-        # Only the bar itself can print without tearing itself.
-        (bar.print if bar else rank_zero_info)(f"{self.name}: predicting with {chosen}. {reason}")
 
     def before_batch(self, model: nn.Module, batch: Any, batch_idx: int) -> None:
         self._prediction.before_batch(batch, batch_idx)
@@ -173,38 +183,54 @@ class LFPPrediction(Diagnostic):
     def step_tensors(self) -> Sequence[Tensor]:
         return self._prediction.step_tensors()
 
-    def after_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self._prediction.after_step(optimizer)
+    def before_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._prediction.before_step(optimizer)
 
-    def measure(self, model: nn.Module, probe: Probe) -> dict[str, Any]:
-        # A model that samples even in eval mode, as a VAE does, must draw the same noise as its prediction.
-        with borrowed_randomness(0, probe.x.device):
-            network = predicted = self.outputs(model, probe.x, flatten=False)
-        if self._prediction is not None:
-            with self.evaluating(self._prediction.module), borrowed_randomness(0, probe.x.device):
-                predicted = self.map_rows(lambda rows, _: self._prediction.predict(rows), probe.x)
-        initial = self._initial["kernel"]
-        drift = float((self._tangent_kernel(model, self._initial["x"]) - initial).norm() / initial.norm())
-        reading = {"method": self._method(), "kernel_drift": drift}
-        if not predicted.isfinite().all():
+    def after_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._prediction.after_step()
+
+    def measure(self, model: nn.Module, probe: Probe) -> LFPReading:
+        prediction = self._prediction
+        if isinstance(prediction, TrainedClosedForm | TrainedTwin):
+            prediction.check()
+        term = predicted = self._compared(model, probe)
+        if self._gap is None or self._gap[0] is not probe:
+            self._gap = probe, Gap(term, declared_frequencies(self))
+            self.context.update(self._gap[1].context)
+        if isinstance(prediction, ClosedForm):
+            outputs = self.map_rows(
+                lambda rows, _: prediction.predict(rows), probe.x if term.inputs is None else term.inputs
+            )
+            predicted = replace(term, prediction=outputs.view_as(term.prediction))
+        elif prediction is not None:
+            with prediction.standing_in(model) as call, self.evaluating(model):
+                predicted = call(self._compared, model, probe)
+        gap, network = self._gap[1], term.values()[0]
+        reading: LFPReading = {"method": "linearized" if prediction is None else prediction.method}
+        if self._drift is not None:
+            reading["kernel_drift"] = self._drift.measure(self, model, prediction)
+        if self.trainer is not None and (other := in_other_precision(self.trainer)) is not None:
+            with other:
+                reading["rounding_floor"] = gap.size(self._compared(model, probe).values()[0], network)
+        if not predicted.prediction.isfinite().all():
             self.note("The prediction diverged: the learning rate is unstable for the kernel at initialisation.")
             return reading | {"gap": math.nan}
-        return reading | self._gap.between(network, predicted)
+        return reading | gap.between(network, predicted.values()[0])
 
-    def _method(self) -> str:
-        return "lfp" if isinstance(self._prediction, KernelFunction) else "linearized"
-
-    def _tangent_kernel(self, model: nn.Module, x: Tensor) -> Tensor:
-        weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        count = min(_DRIFT_OUTPUTS, max(1, _DRIFT_BUDGET // max(1, weights)))
-
-        def some_outputs(module: nn.Module, rows: Tensor) -> Tensor:
-            output = self.call(module, rows).reshape(len(rows), -1)
-            return output[:, :: math.ceil(output.shape[1] / count)]
-
-        x = like_model(x, model)
-        with borrowed_randomness(0, x.device):
-            return tangent_kernel(model, x, forward=some_outputs).cpu().double()
+    def _compared(self, model: nn.Module, probe: Probe) -> Term:
+        """The loss's main term if that sets the network beside a target, and otherwise its output beside none."""
+        observation, prediction = probe.observation, self._prediction
+        by_modules = not isinstance(prediction, Twin) or bool(prediction.linearisation.networks)
+        callable_ = observation is None or observation.call is not None
+        # A model that samples even in eval mode, as a VAE does, must draw the same noise as its prediction.
+        with borrowed_randomness(0, probe.x.device), self.evaluating(model):
+            if by_modules and (probe.y is not None or not callable_) and (terms := self.terms(model, probe)):
+                return terms[0]
+            output = self.outputs(model, probe.x, flatten=False)
+        main = observation and observation.main
+        if probe.y is not None and main and main.prediction.shape[1:].numel() == output.shape[1:].numel():
+            return replace(term_from_shapes("loss", output, probe.y, main.link), inputs=probe.x)
+        return replace(term_from_shapes("output", output, torch.zeros_like(output), None), inputs=probe.x)
 
     def scalars(self, reading: Reading) -> dict[str, float]:
         if "frequency_gap" not in reading:
@@ -212,8 +238,9 @@ class LFPPrediction(Diagnostic):
         return super().scalars(reading) | by_frequency("gap", self.context["labels"], reading["frequency_gap"])
 
     def get_state(self) -> dict[str, Any]:
-        return {"method": self._method(), "prediction": self._prediction.state(), "initial": self._initial}
+        initial = {} if self._drift is None else self._drift.state()
+        return {"method": self._prediction.method, "prediction": self._prediction.state(), "initial": initial}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._prediction.load(state["prediction"])
-        self._initial = state["initial"] | {"kernel": state["initial"]["kernel"].cpu()}
+        self._drift = KernelDrift(**state["initial"]) if state["initial"] else None

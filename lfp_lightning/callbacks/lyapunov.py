@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import Layer, OffersLayers
 from lfp_lightning.measure.jacobians.layers import FoundLayers
 from lfp_lightning.measure.jacobians.listed_layers import InnerLayers
@@ -52,6 +53,7 @@ class LyapunovExponents(Diagnostic):
     kind = "lyapunov"
     default_name = "lyapunov"
     default_probe_size = 32
+    stands_down_on_errors = True
 
     def __init__(
         self,
@@ -111,19 +113,19 @@ class LyapunovExponents(Diagnostic):
         return scalars | {f"exponent_{index}": value for index, value in enumerate(others, start=2)}
 
     def _network(self, model: nn.Module) -> Any:
-        forward = partial(self.call, model)
+        bind = partial(self.bind, model)
         if self.layers is None:
             offered = hasattr(model, "layer_chain") and self.options.forward is None
-            return model if offered else FoundLayers(forward, model)
+            return model if offered else FoundLayers(bind, model)
         if isinstance(self.layers, str):
             try:
-                return InnerLayers(_as_list(model.get_submodule(self.layers)), forward, model)
+                return InnerLayers(_as_list(model.get_submodule(self.layers)), bind, model)
             except AttributeError as error:
-                raise ValueError(f"layers={self.layers!r} names no submodule of the model: {error}") from error
-        return InnerLayers(self.layers, forward, model) if isinstance(self.layers, list) else self.layers
+                raise UsageError(f"layers={self.layers!r} names no submodule of the model: {error}") from error
+        return InnerLayers(self.layers, bind, model) if isinstance(self.layers, list) else self.layers
 
 
 def _as_list(layers: Any) -> list[Layer]:
     if not isinstance(layers, Iterable):
-        raise ValueError(f"layers must be a sequence of modules, not one {type(layers).__name__}. Put it in a list.")
+        raise UsageError(f"layers must be a sequence of modules, not one {type(layers).__name__}. Put it in a list.")
     return list(layers)

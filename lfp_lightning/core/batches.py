@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from contextlib import contextmanager
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from lfp_lightning.core.randomness import borrowed_randomness, generators_in
+from lfp_lightning.core.calling import ROWS_PER_CALL
+from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.snapshot import Snapshot
+from lfp_lightning.core.structures import fresh
 from lfp_lightning.core.unpacking import Unpack, split_batch
+
+_VALUES_PER_BATCH = 1 << 14
 
 
 def seeded_rows(total: int, size: int | None) -> Tensor:
@@ -40,17 +47,31 @@ def _indices(source: Any) -> Sequence[int] | None:
     return range(len(dataset)) if chosen is None else np.unique(np.asarray(chosen)).tolist()
 
 
-def count_rows(source: Any) -> int | None:
-    """How many points a loader or dataset holds, or None where only reading it would tell."""
+def _holds_tensors(source: Any) -> bool:
+    """Whether batches can be cut straight from the dataset's ``tensors``."""
+    dataset, collate = _dataset(source), getattr(source, "collate_fn", default_collate)
+    return getattr(dataset, "whole_batches", False) or (type(dataset) is TensorDataset and collate is default_collate)
+
+
+def count_items(source: Any) -> int | None:
+    """How many items a loader or dataset holds, or None for a stream. An item may be a whole batch."""
     if getattr(_dataset(source), "whole_batches", False):
         return len(_dataset(source).tensors[0])
-    indices = None if _parts(source) or _serves_batches(source) else _indices(source)
-    return None if indices is None else len(indices)
+    if parts := _parts(source):
+        return None if is_stream(source) else max(count_items(part) or 0 for part in parts)
+    return None if (indices := _indices(source)) is None else len(indices)
+
+
+def count_rows(source: Any) -> int | None:
+    """How many points a loader or dataset holds, or None where only reading it would tell."""
+    return None if _parts(source) or (_serves_batches(source) and not _holds_tensors(source)) else count_items(source)
 
 
 def is_stream(source: Any) -> bool:
-    """Whether the data can only be read in order, and may never end."""
-    return any(map(is_stream, _parts(source))) if _parts(source) else _indices(source) is None
+    """Whether the data can only be read in order, or reading it takes from a queue or an iterator."""
+    if parts := _parts(source):
+        return any(map(is_stream, parts))
+    return _indices(source) is None or Snapshot(_dataset(source)).reads_a_stream
 
 
 def _parts(source: Any) -> list[Any]:
@@ -65,49 +86,82 @@ def _serves_batches(source: Any) -> bool:
     return not isinstance(source, IterableDataset) and _indices(source) is None
 
 
+def batch_size_of(source: Any) -> int | None:
+    """The items in one of the source's batches, or None where a sampler of the user's own decides that."""
+    if parts := _parts(source):
+        sizes = [batch_size_of(part) for part in parts]
+        return None if None in sizes else max(filter(None, sizes))
+    if getattr(_dataset(source), "whole_batches", False):
+        return max(ROWS_PER_CALL, _VALUES_PER_BATCH // _dataset(source).tensors[0].shape[1:].numel())
+    if not isinstance(source, DataLoader):
+        return ROWS_PER_CALL
+    if _serves_batches(source):
+        return 1
+    return getattr(source.batch_sampler or source.sampler, "batch_size", None)
+
+
 def _stream(dataset: Iterable[Any]) -> Iterator[Any]:
     try:
         return iter(copy.deepcopy(dataset))
     except TypeError as error:
-        raise ValueError(
-            f"The data is a stream that cannot be copied ({error}), so reading from it would take batches away from "
-            "training. Pass probe=(x, y)."
+        raise NotApplicableError(
+            f"The data is a stream that cannot be copied ({error}), so reading from it would use it up. "
+            "Pass the points themselves, as (x, y)."
         ) from error
 
 
-def _draw(source: Any, size: int | None) -> Iterator[Any]:
+def _draw(source: Any, size: int | None, per_batch: int | None) -> Iterator[Any]:
     dataset, indices = _dataset(source), _indices(source)
     collate = getattr(source, "collate_fn", default_collate)
     if parts := _parts(source):
-        for batches in zip(*(_draw(part, size) for part in parts), strict=False):
+        drawn = [list(_draw(part, size, per_batch and batch_size_of(part))) for part in parts]
+        for batches in islice(zip(*map(cycle, drawn), strict=False), max(map(len, drawn))):
             yield dict(zip(source, batches, strict=True)) if isinstance(source, Mapping) else list(batches)
-    elif getattr(dataset, "whole_batches", False) or (type(dataset) is TensorDataset and collate is default_collate):
+    elif _holds_tensors(source):
         served = torch.as_tensor(indices) if isinstance(indices, list) and type(dataset) is TensorDataset else None
-        rows = seeded_rows(len(dataset.tensors[0] if served is None else served), size)
-        yield [tensor[rows if served is None else served[rows]] for tensor in dataset.tensors]
+        for rows in _grouped(seeded_rows(len(dataset.tensors[0] if served is None else served), size), per_batch):
+            yield [tensor[rows if served is None else served[rows]] for tensor in dataset.tensors]
     elif _serves_batches(source):
         items = _stream(dataset) if indices is None else (dataset[i] for i in seeded_rows(len(indices), size).tolist())
         yield from map(collate, items) if isinstance(source, DataLoader) else items
     elif indices is None:
         if points := list(islice(_stream(dataset), size)):
             yield collate(points)
-    elif indices:
-        chosen = [indices[row] for row in seeded_rows(len(indices), size).tolist()]
-        if isinstance(source, DataLoader) and source.batch_sampler is None:
-            yield collate(dataset[chosen])
-        else:
-            # One batch for the whole sample, so that a collate function pads every row alike.
-            fetch = getattr(dataset, "__getitems__", None)
-            yield collate(fetch(chosen) if fetch else [dataset[index] for index in chosen])
+    else:
+        fetch = getattr(dataset, "__getitems__", None)
+        for rows in _grouped(seeded_rows(len(indices), size), per_batch):
+            chosen = [indices[row] for row in rows.tolist()]
+            if isinstance(source, DataLoader) and source.batch_sampler is None:
+                yield collate(dataset[chosen])
+            else:
+                yield collate(fetch(chosen) if fetch else [dataset[index] for index in chosen])
 
 
-def sample_batch(source: Any, size: int, transfer: Unpack) -> Any:
-    """The points that :func:`sample` would give, as one batch in the loader's own structure.
+def _grouped(rows: Tensor, per_batch: int | None) -> list[Tensor]:
+    groups = list(rows.split(per_batch or len(rows))) if len(rows) else []
+    if len(groups) > 1 and len(groups[-1]) == 1 < len(groups[0]):  # a step that squeezes would lose a lone row's axis
+        groups[-2:] = [torch.cat(groups[-2:])]
+    return groups
 
-    A source that serves ready-made batches gives one of those.
+
+@contextmanager
+def _borrowed(source: Any) -> Iterator[None]:
+    """Random transforms are drawn from fixed seeds, and whatever a dataset counts, caches or opens is forgotten."""
+    snapshot = Snapshot(source)
+    try:
+        with borrowed_randomness(0, private=snapshot.generators):
+            yield
+    finally:
+        snapshot.restore()
+
+
+def sample_batches(source: Any, size: int | None, *, whole: bool = False) -> list[Any]:
+    """``size`` items, or all, as batches in the loader's own structure and size; with ``whole``, as one if it can be.
+
+    Items are chosen by index from the whole dataset, whatever the loader's shuffling or sharding.
     """
-    with borrowed_randomness(0, private=generators_in(source)):
-        return transfer(next(_draw(source, size)))
+    with _borrowed(source):
+        return [fresh(batch) for batch in islice(_draw(source, size, None if whole else batch_size_of(source)), size)]
 
 
 def sample(
@@ -115,29 +169,32 @@ def sample(
 ) -> tuple[Tensor, Tensor | None]:
     """``size`` points of a loader or dataset as ``(x, y)``, or all of them; ``y`` is None where there are no labels.
 
-    Rows are chosen by index from the whole dataset, whatever the loader's shuffling or sharding. A stream gives its
-    first points, read from a copy. A dataset with ``whole_batches = True`` is read through its ``tensors``.
-    ``transfer`` is applied to each batch before it is unpacked.
+    They are collated as one batch, so that every row is padded alike. A stream gives its first points, read from a
+    copy. ``transfer`` is applied to each batch before it is unpacked.
 
     >>> sample(TensorDataset(torch.arange(100.0), torch.zeros(100)), 5)[0].shape
     torch.Size([5])
     """
-    if size is None and is_stream(source):
-        raise ValueError("The data is a stream with no known end. Pass the points themselves, as (x, y).")
+    if size is None and count_items(source) is None:
+        raise UsageError("The data is a stream with no known end. Pass the points themselves, as (x, y).")
+    with _borrowed(source):
+        batches = _draw(source, size, None)
+        return join_batches(batches if transfer is None else map(transfer, map(fresh, batches)), size, unpack)
+
+
+def join_batches(batches: Iterable[Any], size: int | None, unpack: Unpack | None) -> tuple[Tensor, Tensor | None]:
+    """``size`` of the points in these batches as ``(x, y)``. No more batches are taken than that needs."""
     xs: list[Tensor] = []
     ys: list[Tensor] = []
-    with borrowed_randomness(0, private=generators_in(source)):
-        for batch in _draw(source, size):
-            x, y = split_batch(batch if transfer is None else transfer(batch), unpack)
-            if xs and torch.equal(x, xs[0]):
-                break  # the same full batch, served again
-            xs.append(x.detach())
-            ys += [] if y is None else [y.detach()]
-            if size is not None and sum(map(len, xs)) >= size:
-                break
+    for batch in batches:
+        x, y = split_batch(batch, unpack)
+        if xs and (x.shape[1:] != xs[0].shape[1:] or torch.equal(x, xs[0])):
+            break  # padded to another length, or the same full batch again
+        xs.append(x.detach())
+        ys += [] if y is None else [y.detach()]
+        if size is not None and sum(map(len, xs)) >= size:
+            break
     if not xs:
-        raise ValueError("The data holds no points. Check the dataset, or pass probe=(x, y).")
-    if len({x.shape[1:] for x in xs}) > 1:
-        raise ValueError("The inputs differ in shape from batch to batch. Pass probe=(x, y), padded to one shape.")
+        raise UsageError("The data holds no points. Check the dataset, or pass probe=(x, y).")
     rows = seeded_rows(sum(map(len, xs)), size)
     return torch.cat(xs)[rows], torch.cat(ys)[rows] if ys else None

@@ -1,30 +1,47 @@
 """The choice of torch kernels under which higher derivatives exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
+def _call_directly(function: Callable, preserve_rng_state: bool, *args: Any) -> Any:
+    return function(*args)
+
+
+def _keep_activations(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
 @contextmanager
 def differentiable(model: nn.Module | None = None) -> Iterator[None]:
-    """Choose kernels that have forward-mode and second derivatives, and keep compiled code out of it.
+    """A context whose kernels have forward-mode and second derivatives.
 
-    The fused attention and recurrent kernels have neither. Turning off the recurrent ones slows convolutions too, so
-    that is skipped for a ``model`` with no recurrent layer. One derivative taken through a compiled module would turn
-    its compilation off for good.
+    The fused attention and recurrent kernels have neither, and activation checkpointing would recompute without them.
+    Compiled code is kept out too: one derivative through it would turn its compilation off for good.
+
+    Args:
+        model: What will be differentiated. Turning off the recurrent kernels slows convolutions, so that is skipped
+            for a model with no recurrent layer.
     """
+    settings: list[tuple[Any, str, Any]] = [
+        (torch.utils.checkpoint, "CheckpointFunction", SimpleNamespace(apply=_call_directly)),
+        (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", _keep_activations),
+    ]
+    if model is None or any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        settings += [(torch.backends.mkldnn, "enabled", False), (torch.backends.cudnn, "enabled", False)]
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        if model is None or any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-            for backend in backends:
-                stack.callback(setattr, backend, "enabled", backend.enabled)
-                backend.enabled = False
+        for owner, name, value in settings:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield

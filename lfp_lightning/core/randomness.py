@@ -4,45 +4,30 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-_GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_SEARCH_DEPTH = 6
-# Longer containers hold data, not transforms or submodules.
-_LONGEST_SEARCHED = 256
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def generators_in(owner: object) -> list[Any]:
-    """The private generators that a dataset, its transforms or a module keep among their attributes."""
-    found, seen, level = [], set(), [owner]
-    for _ in range(_SEARCH_DEPTH):
-        below: list[Any] = []
-        for item in level:
-            if id(item) in seen or isinstance(item, torch.Tensor | type | ModuleType):
-                continue
-            seen.add(id(item))
-            if isinstance(item, _GENERATOR_TYPES):
-                found += [] if isinstance(item, random.SystemRandom) else [item]
-            elif isinstance(item, list | tuple | dict):
-                if len(item) <= _LONGEST_SEARCHED:
-                    below += item.values() if isinstance(item, dict) else item
-            else:
-                below += (value for name, value in getattr(item, "__dict__", {}).items() if name != "_trainer")
-                below += item.modules() if item is owner and isinstance(item, torch.nn.Module) else ()
-        level = below
-    return found
-
-
-def _restorer(generator: Any) -> Callable[[], object]:
+def restorer(generator: Any) -> Callable[[], object]:
+    """A function that puts ``generator`` back into its present state."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if hasattr(generator, "getstate"):
         return partial(generator.setstate, generator.getstate())
     return partial(generator.set_state, generator.get_state())
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
 
 
 @contextmanager
@@ -51,19 +36,19 @@ def borrowed_randomness(
 ) -> Iterator[None]:
     """Put torch's, numpy's and Python's generators back afterwards, with the device's and any ``private`` ones.
 
-    With a ``seed`` the global generators start from it, so that the work inside is repeatable. Without one it sees
-    the numbers that the run is about to see.
+    With a ``seed`` they all start from it, so that the work inside is repeatable. Without one it sees the numbers that
+    the run is about to see.
     """
-    restorers = [_restorer(generator) for generator in (torch.default_generator, np.random, random, *private)]
+    # Not torch.manual_seed, which would also reseed the devices that are not restored.
+    generators = (torch.default_generator, np.random, random, *private)
+    restorers = [restorer(generator) for generator in generators]
     backend = None if device is None or device.type == "cpu" else torch.get_device_module(device)
     if backend is not None:
         restorers.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
     try:
         if seed is not None:
-            # Not torch.manual_seed, which would also reseed the devices that are not restored.
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(seed)  # noqa: NPY002 - users' transforms draw from the legacy generator
-            random.seed(seed)
+            for index, generator in enumerate(generators):
+                _seed(generator, seed + (index << 20) * (index > 2))  # private generators must not agree
             if backend is not None:
                 backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError
+
 Unpack = Callable[[Any], Any]
 
 _INPUT_KEYS = ("x", "input", "inputs", "image", "images", "img", "pixel_values", "input_ids", "tokens", "features",
@@ -61,12 +63,12 @@ def split_batch(batch: Any, unpack: Unpack | None = None) -> tuple[Tensor, Tenso
     """
     x, y = _infer_pair(batch if unpack is None else unpack(batch))
     if not torch.is_tensor(x) or x.ndim == 0 or not (y is None or torch.is_tensor(y)):
-        raise ValueError(
+        raise NotApplicableError(
             f"Cannot tell the inputs and targets in a batch that is {_describe(batch)}. "
             "Pass unpack=lambda batch: (x, y), giving two tensors, or x and None."
         )
     if y is not None and y.shape[:1] != x.shape[:1]:
-        raise ValueError(
+        raise NotApplicableError(
             f"A batch has inputs of shape {tuple(x.shape)} and targets of shape {tuple(y.shape)}. "
             "Pass unpack=lambda batch: (x, y), giving one row of each for every point."
         )
@@ -81,7 +83,7 @@ def output_tensor(output: Any) -> Tensor:
     items = mapping.values() if mapping is not None else output if isinstance(output, list | tuple) else ()
     candidates = _tensors_named(mapping or {}, _OUTPUT_KEYS) or [v for v in items if torch.is_tensor(v) and v.ndim]
     if len(candidates) != 1:
-        raise ValueError(
+        raise NotApplicableError(
             f"Cannot tell the prediction in a model output that is {_describe(output)}. "
             "Pass forward=lambda model, x: ..., giving one tensor."
         )

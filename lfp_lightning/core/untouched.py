@@ -1,37 +1,130 @@
-"""The settings under which a network can be measured, and left exactly as it was."""
+"""Using a model, and leaving it exactly as it was."""
 
-from collections.abc import Iterator
+import io
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch import nn
+
+from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.snapshot import Snapshot
+from lfp_lightning.core.write_guard import WriteGuard
+
+# Hooks from these send what they see elsewhere, which cannot be undone. They never change a value.
+_TRACKERS = ("wandb", "comet_ml", "mlflow", "neptune", "clearml", "aim")
+_LARGEST_STATISTICS = 1 << 16
+
+
+class Silence:
+    """Stands in for a logger or a file: every attribute and every call is itself."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Silence":
+        return self
+
+    def __getattr__(self, name: str) -> "Silence":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+
+class _Withheld:
+    """Stands in for an iterator or a queue, whose items belong to the run."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise NotApplicableError(
+            "The model takes items from an iterator or a queue of its own, which a reading must not use up. "
+            "Serve them through the Trainer's data loader"
+        )
+
+    __next__ = __iter__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._refuse
+
+
+def _stand_in(stream: Any) -> Any:
+    return Silence() if isinstance(stream, io.IOBase) and (stream.closed or stream.writable()) else _Withheld()
+
+
+def _is_tracker(hook: Callable) -> bool:
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in _TRACKERS
 
 
 @contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
-    """Put ``model`` in eval mode, and afterwards restore every submodule's flags, attributes, buffers and gradients.
+def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) -> Iterator[Snapshot]:
+    """Undo afterwards whatever was done to ``roots``: to attributes, containers, tensors, gradients and generators.
 
-    Inside, the buffers are copies that may be overwritten. The flags are set directly, because an overridden
-    ``train()`` may do more, such as merging adapters into the weights.
+    Inside, no parameter has a gradient, hooks on gradients are off, and so are those of experiment trackers.
+
+    Args:
+        roots: A model, and any other objects that using it may change.
+        guard: The mode that guards their tensors, if it has more to do than that.
+        hooks: False leaves what forward hooks remember to an enclosing call, so that a caller's own hooks can report.
     """
-    attributes = [(module, module.training, dict(vars(module))) for module in model.modules()]
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    # An embedding with `max_norm` rescales its weight in place on every lookup.
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    rescaled = [(module.weight.data, module.weight.data.clone()) for module in embeddings if module.max_norm]
+    with torch._C.DisableTorchFunction():  # an enclosing guard has no need to see this one's bookkeeping
+        snapshot, guard = Snapshot(*roots, hooks=hooks), guard or WriteGuard()
+        guard.tensors = [*guard.tensors, *snapshot.tensors]
+        weights = [tensor for tensor in snapshot.tensors if tensor.requires_grad and tensor.is_leaf]
+        gradients = [weight.grad for weight in weights]
+        gradient_hooks = [(w._backward_hooks, dict(w._backward_hooks)) for w in weights if w._backward_hooks]
     try:
-        for module in model.modules():
-            module.training = False
-            if module._buffers and isinstance(module._buffers, dict):
-                vars(module)["_buffers"] = {k: v if v is None else v.clone() for k, v in module._buffers.items()}
-        for parameter, _ in gradients:
-            parameter.grad = None
-        yield
+        with torch._C.DisableTorchFunction():
+            for weight in weights:
+                weight.grad = None
+            for registered, _ in gradient_hooks:
+                registered.clear()
+            for module in snapshot.modules:
+                _quieten(module, guard)
+            snapshot.substitute({id(stream): _stand_in(stream) for stream in snapshot.streams})
+        with guard:
+            yield snapshot
     finally:
-        for module, training, saved in attributes:
-            vars(module).clear()
-            vars(module).update(saved)
-            module.training = training  # a scripted module keeps this flag outside its __dict__
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for weight, original in rescaled:
-            weight.copy_(original)
+        with torch._C.DisableTorchFunction():
+            snapshot.restore()
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient
+            for registered, saved in gradient_hooks:
+                registered.update(saved)
+
+
+def _quieten(module: nn.Module, guard: WriteGuard) -> None:
+    state = vars(module)
+    for name in ("_backward_hooks", "_backward_pre_hooks"):
+        if state[name]:
+            state[name] = OrderedDict()
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        if state[name] and any(map(_is_tracker, state[name].values())):
+            state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not _is_tracker(hook))
+    for buffer in module._buffers.values():
+        # The kernels of BatchNorm and its like update their statistics unannounced.
+        if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_STATISTICS:
+            guard.save(buffer)
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[Snapshot]:
+    """:func:`preserved`, in eval mode.
+
+    The flags are set directly, because an overridden ``train()`` may do more, such as merging adapters into weights.
+    """
+    flags = [(module, module.training) for module in model.modules()]
+    try:
+        with preserved(model) as snapshot:
+            for module, _ in flags:
+                _set_training(module, False)
+            yield snapshot
+    finally:
+        for module, training in flags:
+            _set_training(module, training)
+
+
+def _set_training(module: nn.Module, training: bool) -> None:
+    if "training" in vars(module):
+        vars(module)["training"] = training
+    else:  # a scripted module keeps the flag in its compiled object
+        module.training = training

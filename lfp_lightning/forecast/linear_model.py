@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from lfp_lightning.core.unpacking import output_tensor
 from lfp_lightning.core.untouched import untouched
+from lfp_lightning.linear.choice import MIN_WIDTH as MIN_WIDTH_FOR_THEORY
 from lfp_lightning.measure.tangent.kernel import Forward, tangent_kernel
-from lfp_lightning.models.two_layer import MIN_WIDTH_FOR_THEORY, TwoLayerNet
+from lfp_lightning.models.two_layer import TwoLayerNet
 from lfp_lightning.theory.kernel import Kernel
 
 Method = Literal["auto", "lfp", "empirical"]

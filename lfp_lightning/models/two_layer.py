@@ -10,6 +10,8 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lfp_lightning.core.batches import sample, seeded_rows
+from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.linear.choice import closed_form_kernel
 from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, LayerChain
 from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.models.base import SupervisedModule, Task
@@ -23,7 +25,7 @@ _MAX_DIRECT_ENTRIES = 2**15
 _ALIGNED_ENTRIES = 16  # a cache line of float32
 _CHUNK_ENTRIES = 2**20  # hidden activations held at once
 _MAX_GATED_COLUMNS = 32
-MIN_WIDTH_FOR_THEORY = 256
+_SCALE_TOLERANCE = 0.02
 _CLOSED_FORM_POINTS = 4096
 _EMPIRICAL_POINTS = 256
 _ADAM_LR = 1e-3
@@ -165,17 +167,31 @@ class TwoLayerNet(SupervisedModule):
             ValueError: If the network is not Eq. 5, with all of its parameters trained on the squared loss.
         """
         if self.task != "regression":
-            raise ValueError("The closed form needs the squared loss, and a classifier trains on cross-entropy.")
-        if reason := self._departure_from_theory():
-            raise ValueError(reason)
+            raise NotApplicableError(
+                "The closed form needs the squared loss, and a classifier trains on cross-entropy."
+            )
+        if type(self).forward is not TwoLayerNet.forward:
+            raise NotApplicableError(
+                f"The closed form describes TwoLayerNet's forward, which {type(self).__name__} overrides."
+            )
+        if frozen := [name for name, parameter in self.named_parameters() if not parameter.requires_grad]:
+            raise NotApplicableError(
+                f"The closed form needs every parameter to train, and these are frozen: {', '.join(frozen)}."
+            )
         return dataclasses.replace(self._law, rotation=rotation)
 
-    def _departure_from_theory(self) -> str | None:
-        if type(self).forward is not TwoLayerNet.forward:
-            return f"The closed form describes TwoLayerNet's forward, which {type(self).__name__} overrides."
-        if frozen := [name for name, parameter in self.named_parameters() if not parameter.requires_grad]:
-            return f"The closed form needs every parameter to train, and these are frozen: {', '.join(frozen)}."
-        return None
+    def check_initial_weights(self) -> None:
+        """Raise NotApplicableError unless the weights are of the sizes that they were drawn with, but for chance."""
+        law, chance = self._law, 4 / math.sqrt(self.width / self._parts)
+        spread = law.bias_range / (1 if law.biases == "gaussian" else math.sqrt(3))
+        scales = {"a": law.a_scale, "w": law.w_scale / math.sqrt(self.in_features), "c": spread}
+        for name, scale in scales.items():
+            size = float(getattr(self, name).detach().float().square().mean().sqrt())
+            tolerance = _SCALE_TOLERANCE + chance * (name == "c" or law.magnitudes == "gaussian")
+            if not abs(size - scale) <= tolerance * scale:
+                raise NotApplicableError(
+                    f"The closed form is for weights as drawn, and {name} is {size / scale:.3g} times that size."
+                )
 
     def stable_lr(self, x: Tensor, batch_size: int | None = None) -> float:
         """``1 / λ_max`` of ``K(x, x) / n``: half the rate at which descent diverges, and stable with any momentum.
@@ -184,10 +200,11 @@ class TwoLayerNet(SupervisedModule):
         average over the data, so a large set is sampled. The rate is lower where a mini-batch is so small that its own
         curvature would make it diverge.
         """
-        if self._has_closed_form(x):
+        try:
             points = as_points(x[seeded_rows(len(x), _CLOSED_FORM_POINTS)])
-            product, diagonal = self._law.product(points, points), self._law.diagonal(points)
-        else:
+            kernel = closed_form_kernel(self, points)
+            product, diagonal = kernel.product(points, points), kernel.diagonal(points)
+        except NotApplicableError:
             points = x[seeded_rows(len(x), _EMPIRICAL_POINTS)].to(self.w)
             gram = tangent_kernel(self, points, dtype=torch.float64)
             product, diagonal = StoredProduct(gram), gram.diagonal()
@@ -197,13 +214,6 @@ class TwoLayerNet(SupervisedModule):
         if batch_size is None or batch_size >= len(x):
             return 1 / top
         return min(1 / top, 1.5 / (top + (float(diagonal.max()) - top) / batch_size))
-
-    def _has_closed_form(self, x: Tensor) -> bool:
-        law = self._law
-        if (law.activation, law.biases) != ("relu", "uniform") or self.width < MIN_WIDTH_FOR_THEORY:
-            return False
-        reach = float(x.reshape(len(x), -1).to(torch.promote_types(x.dtype, torch.float32)).norm(dim=1).max())
-        return reach <= law.bias_range and self._departure_from_theory() is None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trainer = self._attached_trainer()

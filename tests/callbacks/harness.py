@@ -62,7 +62,8 @@ def fit(callbacks=(), module=Subject, train=loader, val=None, ckpt_path=None, **
 
 
 def assert_same_weights(one, other):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+    states = ({k: v for k, v in model.state_dict().items() if torch.is_tensor(v)} for model in (one, other))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def assert_unnoticed(run, diagnostics, steps):
@@ -71,8 +72,27 @@ def assert_unnoticed(run, diagnostics, steps):
     for diagnostic in diagnostics:
         assert diagnostic.failures == []
         assert steps_of(diagnostic) == steps, diagnostic.name
-        for reading in diagnostic.history:
-            assert any(np.isfinite(value) for value in diagnostic.scalars(reading).values())
+        assert_readings_are_finite(diagnostic)
+
+
+# An exponent is −∞ where no change gets through, and its error is ∞ from one input. NaN is never right.
+_MAY_BE_INFINITE = ("top", "exponent_")
+
+
+def assert_readings_are_finite(diagnostic):
+    """Every logged number of every reading, so that one good value cannot hide a broken one."""
+    assert diagnostic.history, diagnostic.name
+    for reading in diagnostic.history:
+        scalars = diagnostic.scalars(reading)
+        broken = {
+            k: v for k, v in scalars.items() if np.isnan(v) or (np.isinf(v) and not k.startswith(_MAY_BE_INFINITE))
+        }
+        assert scalars and not broken, (diagnostic.name, reading["step"], broken)
+
+
+def largest(values):
+    """`max` that gives NaN if any value is NaN, where Python's own passes over it."""
+    return float(np.max(list(values)))
 
 
 def steps_of(diagnostic):

@@ -17,6 +17,8 @@ from torch.multiprocessing import ProcessRaisedException
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction
+from lfp_lightning.callbacks.engine.compatibility import check_strategy
+from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.models import TwoLayerNet
 from lfp_lightning.record import load_records
@@ -192,12 +194,12 @@ def test_other_launchers_give_the_history_of_ddp_fork(launcher):
 
 
 @pytest.mark.parametrize("strategy", ["FSDPStrategy", "ModelParallelStrategy"])
-def test_sharded_strategies_are_refused(strategy):
+def test_sharded_strategies_do_not_apply(strategy):
     trainer = make_trainer()
     # Lightning itself builds these only on a GPU.
     trainer._accelerator_connector.strategy = getattr(pl.strategies, strategy)()
-    with pytest.raises(ValueError, match=f"{strategy}.*whole model on each rank"):
-        FrequencySpectrum().setup(trainer, Subject(), "fit")
+    with pytest.raises(NotApplicableError, match=f"whole model on each rank.*{strategy}"):
+        check_strategy(trainer)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum
 from lfp_lightning.testing.subject import Subject, subject_data
@@ -208,43 +208,14 @@ def test_bad_arguments(options, message):
         Returns(**options)
 
 
-class OneShot(IterableDataset):
-    def __init__(self):
-        self.rows = (row for row in subject_data())
-
-    def __iter__(self):
-        return self.rows
-
-
-class TwoHeads(Subject):
-    def forward(self, x):
-        return self.net(x), self.net(-x)
-
-
-class Halves(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.encoder, self.head = nn.Linear(2, 4), nn.Linear(4, 1)
-
-    training_step, configure_optimizers = Subject.training_step, Subject.configure_optimizers
-
-
-class Lazy(Subject):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.LazyLinear(1)
-
-
 @pytest.mark.parametrize(
     ("diagnostics", "settings", "message"),
     [
-        ([FrequencySpectrum()], {"train": lambda: DataLoader([{"a": X[0], "b": Y[0]}] * 4, 2)}, "unpack="),
-        ([FrequencySpectrum()], {"train": lambda: DataLoader(OneShot(), 2)}, "probe="),
-        ([FrequencySpectrum()], {"module": TwoHeads}, "forward="),
-        ([FrequencySpectrum()], {"module": Halves}, r"\['encoder', 'head'\].*forward="),
-        ([FrequencySpectrum()], {"module": Lazy}, "lazy layers"),
+        ([FrequencySpectrum(unpack=lambda batch: "text")], {}, "unpack="),
+        ([FrequencySpectrum(probe=X)], {}, "target="),
+        ([FrequencySpectrum(frequencies=[[1, 2, 3]])], {}, "2 components"),
         ([FrequencySpectrum(split="val")], {}, "has none"),
-        ([FrequencySpectrum(probe=(X[:, :1], Y))], {}, "could not call the model.*forward="),
+        ([FrequencySpectrum(probe=(X[:, :1], Y))], {}, "Could not call the model.*forward="),
         ([FrequencySpectrum(probe=(X, Y[:5]))], {}, "47 inputs and 5 targets"),
         ([FrequencySpectrum(probe=(X, X))], {}, "Cannot compare"),
         ([Returns(name="a"), Returns(name="a")], {}, "own name="),

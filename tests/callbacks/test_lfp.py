@@ -17,7 +17,7 @@ from lfp_lightning.callbacks import LFPPrediction
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.models import TwoLayerNet
 from lfp_lightning.testing.subject import Subject, subject_data
-from tests.callbacks.harness import column, fit, loader, make_trainer, seed, steps_of
+from tests.callbacks.harness import assert_same_weights, column, fit, largest, loader, make_trainer, seed, steps_of
 
 X, Y = (tensor.double() for tensor in subject_data().tensors)
 
@@ -105,15 +105,15 @@ LINEAR_RUNS = {
 def test_twin_of_a_linear_model_differs_by_rounding(module, settings):
     prediction, _ = follow(module, **settings)
     assert (prediction.history[-1]["fit"] - prediction.history[0]["fit"]).abs().max() > 0.05
-    assert max(column(prediction, "gap")) < 1e-12
-    assert max(column(prediction, "kernel_drift")[:3]) < 1e-12
+    assert largest(column(prediction, "gap")) < 1e-12
+    assert largest(column(prediction, "kernel_drift")[:3]) < 1e-12
 
 
 def test_twin_keeps_step_through_a_second_fit():
     prediction, model = follow(Linear)
     model.trainer.fit_loop.max_epochs = 6
     model.trainer.fit(model, loader())
-    assert (len(prediction.history), max(column(prediction, "gap"))) == (7, pytest.approx(0, abs=1e-12))
+    assert (len(prediction.history), largest(column(prediction, "gap"))) == (7, pytest.approx(0, abs=1e-12))
 
 
 class Narrow(pl.LightningModule):
@@ -215,38 +215,64 @@ class SideLoss(Narrow):
         return F.mse_loss(self.net[2](hidden.tanh()), batch[1]) + hidden.square().mean()
 
 
-class Functional(Narrow):
+class Clamped(Narrow):
+    def on_train_batch_end(self, *_):
+        self.net[0].weight.data.clamp_(-0.1, 0.1)
+
+
+class ClampedInStep(Narrow):
     def training_step(self, batch, batch_idx):
-        return F.mse_loss(batch[0] @ self.net[0].weight.T[:, :1], batch[1])
+        self.net[0].weight.data.clamp_(-0.1, 0.1)
+        return super().training_step(batch, batch_idx)
 
 
-class LooseParameter(Narrow):
-    def __init__(self):
-        super().__init__()
-        self.shift = nn.Parameter(torch.zeros(2))
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**3
 
+    @staticmethod
+    def backward(context, gradient):
+        return 3 * gradient * context.saved_tensors[0] ** 2
+
+
+class OwnBackward(Narrow):
     def training_step(self, batch, batch_idx):
-        return F.mse_loss(self.net(batch[0] + self.shift), batch[1])
+        return F.mse_loss(self.net[2](Cube.apply(self.net[0](batch[0]))), batch[1])
 
 
 @pytest.mark.parametrize(
-    ("module", "options", "message"),
+    ("module", "options", "cause"),
     [
         (Manual, {}, "manual optimisation"),
         (WithLBFGS, {}, "L-BFGS"),
-        (SideLoss, {}, "another first gradient"),
-        (Functional, {}, "calls no module"),
-        (LooseParameter, {}, "shift shape the network's input"),
-        (Narrow, {"network": ""}, "never calls 'forward'"),
-        (Narrow, {"network": "nothing"}, r"such as \['net'\]"),
+        (SideLoss, {}, "in more places than its last output"),
+        (OwnBackward, {}, "no forward-mode derivative"),
+        (Clamped, {}, "changes the weights between steps"),
+        (ClampedInStep, {}, "writes into weights"),
         (Narrow, {"forward": lambda model, x: x[:, :1] * model.net[2].bias}, "false zero"),
-        (Narrow, {"method": "lfp"}, "no closed-form kernel"),
     ],
 )
-def test_what_cannot_be_followed_is_refused_before_training(module, options, message):
+def test_what_cannot_be_followed_stands_down_with_its_cause(module, options, cause):
+    prediction = LFPPrediction(**options)
+    with pytest.warns(RuntimeWarning, match=f"stands down.*{cause}"):
+        assert_same_weights(fit([prediction], module), fit([], module))
+    assert steps_of(prediction) in ([], [0]) and len(prediction.failures) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"network": ""}, "never calls 'forward'"),
+        ({"network": "nothing"}, r"such as \['net'\]"),
+        ({"method": "lfp"}, "no closed-form kernel"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_training(options, message):
     trainer = make_trainer([LFPPrediction(**options)])
     with pytest.raises(ValueError, match=message):
-        trainer.fit(module(), loader())
+        trainer.fit(Narrow(), loader())
     assert trainer.global_step == 0
 
 
@@ -377,9 +403,13 @@ def test_no_step_between_readings_fetches_a_value_to_the_host(method):
             return func(*args, **(kwargs or {}))
 
     class Watched(LFPPrediction):
-        def on_train_batch_start(self, trainer, *arguments):
-            with Spy() if trainer.global_step > 1 else nullcontext():
-                super().on_train_batch_start(trainer, *arguments)
+        def before_batch(self, model, *arguments):
+            with Spy() if model.global_step > 1 else nullcontext():
+                super().before_batch(model, *arguments)
+
+        def before_step(self, model, optimizer):
+            with Spy() if model.global_step > 1 else nullcontext():
+                super().before_step(model, optimizer)
 
         def after_step(self, model, optimizer):
             with Spy() if model.global_step > 1 else nullcontext():

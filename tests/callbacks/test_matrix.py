@@ -24,6 +24,7 @@ from tests.callbacks.harness import (
     column,
     every_diagnostic,
     fit,
+    largest,
     loader,
     make_trainer,
     seed,
@@ -250,9 +251,7 @@ def test_run_is_unchanged(settings, steps):
 def test_pinn_with_no_labels():
     spectrum, *others = every_diagnostic(strict=True)
     run = partial(fit, module=Pinn, train=batches_of(torch.linspace(-3, 3, 47)[:, None], shuffle=True))
-    with pytest.raises(ValueError, match="target="):
-        run([spectrum])
-    assert_unnoticed(run, [type(spectrum)(target=torch.sin, strict=True), *others], EPOCHS)
+    assert_unnoticed(run, [spectrum, *others, type(spectrum)(target=torch.sin, strict=True)], EPOCHS)
     assert 0 < others[0].history[-1]["gap"] < 1
 
 
@@ -276,7 +275,7 @@ def test_16_mixed_with_skipped_steps(fused):
     diagnostics = every_diagnostic(strict=True)
     assert_unnoticed(run, diagnostics, [0, 3, 6, 9])
     # The model is its own linearisation, and one step too many would open a gap of about 0.3.
-    assert max(column(diagnostics[1], "gap")) < 1e-2
+    assert largest(column(diagnostics[1], "gap")) < 1e-2
 
 
 @pytest.mark.parametrize("part", ["module", "submodule", "in place"])

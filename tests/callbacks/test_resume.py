@@ -11,7 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction
 from lfp_lightning.models import TwoLayerNet
@@ -22,7 +22,7 @@ from lfp_lightning.testing.subject import SeedEachStep, Subject, subject_data
 from tests.callbacks.harness import assert_same_weights, every_diagnostic, fit, loader, steps_of
 
 X, Y = subject_data(16).tensors
-MODULES = {"twin": Subject, "closed form": partial(TwoLayerNet, 2, 64, bias_range=8.0, lr=1e-4, momentum=0.5)}
+MODULES = {"twin": Subject, "closed form": partial(TwoLayerNet, 2, 256, bias_range=8.0, lr=1e-4, momentum=0.5)}
 
 
 def same_batch_thrice():
@@ -96,18 +96,33 @@ def test_state_grows_in_proportion_to_the_readings():
     assert sizes[2] - sizes[1] == pytest.approx(sizes[1] - sizes[0], rel=0.2)
 
 
-def test_the_probe_survives_a_change_of_data_and_a_large_one_says_that_it_changed(monkeypatch):
-    def resumed_on_other_data():
-        fit([FrequencySpectrum()], max_epochs=1).trainer.save_checkpoint("run.ckpt")
-        spectrum = FrequencySpectrum()
-        fit([spectrum], train=partial(loader, data_seed=5), ckpt_path="run.ckpt")
-        return spectrum
-
-    first, *_, last = resumed_on_other_data().history
-    assert torch.equal(first["target"], last["target"])
-    monkeypatch.setattr("lfp_lightning.callbacks.engine.reader._LARGEST_STORED_PROBE", 0)
+@pytest.mark.parametrize("how", ["resume", "second fit"])
+def test_other_data_gets_a_new_probe_and_a_note(how):
+    spectrum, other = FrequencySpectrum(), partial(loader, data_seed=5)
+    model = fit([spectrum], max_epochs=1)
+    model.trainer.save_checkpoint("run.ckpt")
     with pytest.warns(UserWarning, match="another probe"):
-        resumed_on_other_data()
+        if how == "resume":
+            model = fit([spectrum := FrequencySpectrum()], train=other, ckpt_path="run.ckpt")
+        else:
+            model.trainer.fit_loop.max_epochs, model.trainer.fit_loop._combined_loader = 2, None
+            model.trainer.fit(model, other())
+    assert steps_of(spectrum) == [0, 3, 6]
+    assert spectrum.history[-1]["low_error"] == pytest.approx(
+        spectrum.read(model, other().dataset.tensors)["low_error"]
+    )
+
+
+def test_a_streams_batches_are_kept_across_a_resume():
+    class Moving(IterableDataset):
+        def __iter__(self):
+            return ((X[index % 16] + torch.rand(()), Y[index % 16]) for index in range(48))
+
+    train = partial(DataLoader, Moving(), 16)
+    fit([FrequencySpectrum()], train=train, max_epochs=1).trainer.save_checkpoint("run.ckpt")
+    with pytest.warns(UserWarning, match="stay on the batches from before"):
+        fit([spectrum := FrequencySpectrum()], train=train, ckpt_path="run.ckpt")
+    assert steps_of(spectrum) == [0, 3, 6] and spectrum.context["probe_size"] == 48
 
 
 def test_joining_a_run_halfway_linearises_there():

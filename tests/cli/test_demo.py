@@ -3,13 +3,14 @@ from pathlib import Path
 
 from lfp_lightning.cli import main
 from lfp_lightning.record import load_records
+from tests.callbacks.harness import largest
 
 
 def test_the_demo_learns_the_low_frequency_first_when_its_forecast_says(capsys):
     assert main(["demo", "--run_dir", "demo"]) == 0
     before, _, after = capsys.readouterr().out.partition("Run directory")
     records = {record.name: record.history for record in load_records("demo/readings.pt")}
-    assert max(reading["gap"] for reading in records["lfp"]) < 0.01
+    assert largest(reading["gap"] for reading in records["lfp"]) < 0.01
 
     steps = [reading["step"] for reading in records["spectrum"]]
     assert steps[:5] == [0, 1, 2, 3, 4]

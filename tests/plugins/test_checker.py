@@ -8,8 +8,10 @@ from lfp_lightning.testing import check_plugin
 
 class Perturbs(Diagnostic):
     def measure(self, model, probe):
-        next(model.parameters()).mul_(1.001)
         return {}
+
+    def after_step(self, model, optimizer):
+        next(model.parameters()).mul_(1.001)
 
 
 class Forgets(Diagnostic):

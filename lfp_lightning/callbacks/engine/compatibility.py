@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import pytorch_lightning as pl
 from torch import nn
 
+from lfp_lightning.core.errors import NotApplicableError
+
 
 def _has_unified_lightning() -> bool:
     """Whether ``lightning`` is Lightning's package, and not the user's own folder or file, which must not be run."""
@@ -30,26 +32,14 @@ def class_names(instance: object) -> set[str]:
     return {cls.__name__ for cls in type(instance).__mro__}
 
 
-def overrides(instance: object, method: str) -> bool:
-    """Whether ``method`` is the user's own, rather than the default of Lightning or torch."""
-    owner = next((cls for cls in type(instance).__mro__ if method in vars(cls)), None)
-    frameworks = ("pytorch_lightning.core", "lightning.pytorch.core", "torch.nn.modules.module")
-    return method in vars(instance) or (owner is not None and not owner.__module__.startswith(frameworks))
-
-
-def check_strategy(trainer: pl.Trainer, diagnostic: str) -> None:
+def check_strategy(trainer: pl.Trainer) -> None:
     names = class_names(trainer.strategy)
     if not names & {"SingleDeviceStrategy", "DDPStrategy"} or names & {"DeepSpeedStrategy", "XLAStrategy"}:
-        raise ValueError(
-            f"{diagnostic} cannot run under {type(trainer.strategy).__name__}: a reading needs the whole model on each "
-            "rank, which sharded and XLA strategies do not keep. Use strategy='ddp', or load a checkpoint and call "
-            ".read(model, probe)."
+        raise NotApplicableError(
+            f"A reading needs the whole model on each rank, which {type(trainer.strategy).__name__} does not keep. "
+            "Use strategy='ddp', or load a checkpoint and call .read(model, probe)."
         )
 
 
-def check_materialised(model: nn.Module, diagnostic: str) -> None:
-    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
-        raise ValueError(
-            f"The model has lazy layers that are not initialised yet, and a reading by {diagnostic} would initialise "
-            "them differently from training. Pass one batch through the model before fit()."
-        )
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))

@@ -17,6 +17,10 @@ class Monitors:
     def __bool__(self) -> bool:
         return bool(self._watching)
 
+    @property
+    def keys(self) -> set[str]:
+        return {watcher.monitor for watcher in self._watching}
+
     def look_at(self, step: int) -> bool:
         """Whether a checkpoint is about to be ranked in mid-epoch."""
         intervals = (getattr(watcher, "_every_n_train_steps", 0) for watcher in self._watching)

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from lfp_lightning.callbacks.engine.calling import Forward
 from lfp_lightning.callbacks.engine.schedule import Schedule, require_count
 from lfp_lightning.callbacks.probe import Target
+from lfp_lightning.core.calling import Forward
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.unpacking import Unpack
 
 
@@ -28,14 +29,14 @@ class Options:
         if self.probe_size is not None:
             require_count("probe_size", self.probe_size)
         if self.split not in (None, "train", "val"):
-            raise ValueError(f"split must be 'train' or 'val', not {self.split!r}.")
+            raise UsageError(f"split must be 'train' or 'val', not {self.split!r}.")
         if self.split is not None and self.probe is not None:
-            raise ValueError("probe and split both say where the points come from. Pass only one of them.")
+            raise UsageError("probe and split both say where the points come from. Pass only one of them.")
         for name, signature in (("unpack", "batch"), ("forward", "model, x"), ("target", "x")):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise ValueError(f"{name} must be a function, such as lambda {signature}: ...")
+                raise UsageError(f"{name} must be a function, such as lambda {signature}: ...")
         if self.name is not None and not (isinstance(self.name, str) and self.name.strip()):
-            raise ValueError(f"name prefixes the logged keys, so it must be some text, not {self.name!r}.")
+            raise UsageError(f"name prefixes the logged keys, so it must be some text, not {self.name!r}.")
 
 
 def default_name_of(cls: type) -> str:

@@ -1,5 +1,6 @@
 """Working together across DDP processes, so that an error on one of them never leaves the others waiting."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +8,25 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.structures import map_tensors
+
 Rows = TypeVar("Rows", Tensor, dict[str, Tensor])
-_CPU = torch.device("cpu")
 
 
 class RankError(RuntimeError):
-    """Another rank failed."""
+    """Another rank failed, with an error of the given ``kind``."""
+
+    kind: type[Exception] = Exception
+
+
+def kind_of(error: Exception) -> type[Exception]:
+    """UsageError, NotApplicableError or Exception: the same on every rank, so that all decide alike."""
+    if isinstance(error, RankError):
+        return error.kind
+    return next(kind for kind in (UsageError, NotApplicableError, Exception) if isinstance(error, kind))
 
 
 class Ranks:
@@ -28,14 +39,16 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
 
-    def gather(self, value: Any = None, error: str | None = None) -> list[Any]:
+    def gather(self, value: Any = None, error: Exception | None = None) -> list[Any]:
         if self.size == 1:
             return [value]
         gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, (error, move_data_to_device(value, _CPU)))
-        for rank, (message, _) in enumerate(gathered):
-            if message is not None and error is None:
-                raise RankError(f"rank {rank} failed with {message}")
+        dist.all_gather_object(gathered, (error and (describe(error), kind_of(error)), _on_the_cpu(value)))
+        for rank, (failure, _) in enumerate(gathered):
+            if failure is not None and error is None:
+                theirs = RankError(f"rank {rank} failed with {failure[0]}")
+                theirs.kind = failure[1]
+                raise theirs
         return [value for _, value in gathered]
 
     @contextmanager
@@ -46,13 +59,19 @@ class Ranks:
         except RankError:
             raise
         except Exception as error:
-            self.gather(error=describe(error))
+            self.gather(error=error)
             raise
         self.gather()
 
     def from_first(self, value: Any) -> Any:
         """Rank 0's ``value``; on several ranks its tensors arrive on the CPU."""
-        return self.gather(value if self.rank == 0 else None)[0]
+        if self.size == 1:
+            return value
+        # Pickled before the gather, so that no rank can fail between the two collectives.
+        message = [pickle.dumps(_on_the_cpu(value)) if self.rank == 0 else b""]
+        self.gather()
+        dist.broadcast_object_list(message, src=0)
+        return pickle.loads(message[0])
 
     def map_rows(self, function: Callable[[Tensor, int], Rows], x: Tensor) -> Rows:
         """Apply ``function(rows, offset)`` to a share of ``x`` on each rank, with no padding, and join the results."""
@@ -85,6 +104,10 @@ class Ranks:
             dist.all_reduce(flat)
             for tensor, mean in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
                 tensor.copy_(mean.view(tensor.shape))
+
+
+def _on_the_cpu(value: Any) -> Any:
+    return map_tensors(Tensor.cpu, value)
 
 
 def describe(error: BaseException) -> str:

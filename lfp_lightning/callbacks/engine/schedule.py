@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal
 
+from lfp_lightning.core.errors import UsageError
+
 _READINGS_PER_DECADE = 20
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 class Schedule:
@@ -24,7 +26,7 @@ class Schedule:
             if count is not None:
                 require_count(name, count)
         if isinstance(steps, str | Integral) and steps != "log":
-            raise ValueError(f"schedule must be 'log' or a list of steps, not {steps!r}.")
+            raise UsageError(f"schedule must be 'log' or a list of steps, not {steps!r}.")
         self._logarithmic = isinstance(steps, str)
         self._listed = [] if steps is None or isinstance(steps, str) else sorted(steps)
         for step in self._listed:

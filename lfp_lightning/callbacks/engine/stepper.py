@@ -2,33 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from torch.utils.hooks import RemovableHandle
 
+from lfp_lightning.callbacks.engine.interception import Interception
+from lfp_lightning.callbacks.engine.plugin import Plugin
 from lfp_lightning.callbacks.engine.ranks import Ranks
-from lfp_lightning.callbacks.engine.reader import device_of
-from lfp_lightning.core.randomness import borrowed_randomness, generators_in
-
-if TYPE_CHECKING:
-    from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.core.calling import device_of
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.snapshot import Snapshot
 
 
 class Stepper:
-    """Calls ``before_batch`` and ``after_step``, and holds their first error until all ranks can be told.
+    """Calls the per-step methods, and holds their first error until all ranks can be told.
 
     Telling them at once would cost a wait for the device on every step. A rank that has failed therefore skips its
     work, but keeps joining the reductions, until the next reading.
+
+    The optimizer's ``step`` is wrapped, because torch's hooks are silent in an optimizer that wraps another, and come
+    before the closure in which Lightning takes the gradients.
     """
 
-    def __init__(self, diagnostic: "Diagnostic", trainer: pl.Trainer, ranks: Ranks) -> None:
+    def __init__(self, diagnostic: Plugin, trainer: pl.Trainer, ranks: Ranks) -> None:
         self._diagnostic, self._trainer, self._ranks = diagnostic, trainer, ranks
         self._model = trainer.lightning_module
         self._device = device_of(self._model)
-        self._generators = generators_in(self._model)
-        self._hooks: dict[torch.optim.Optimizer, RemovableHandle] = {}
+        self._generators = Snapshot(self._model).generators
+        self._interceptions: dict[int, Interception] = {}
         # Averaged with the step's tensors, so that rank 0 never saves a state that another rank's failure has spoiled.
         self._failed = torch.zeros(1, device=self._device)
         self.error: Exception | None = None
@@ -39,23 +42,41 @@ class Stepper:
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         for optimizer in self._trainer.optimizers:  # checked here because callbacks may replace them in mid-run
-            if optimizer not in self._hooks:
-                self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
-        if self.error is None:
-            self._contain(self._diagnostic.before_batch, batch, batch_idx)
+            if id(optimizer) not in self._interceptions:
+                self._interceptions[id(optimizer)] = Interception(optimizer, "step", partial(self._step, optimizer))
+        self._contain(self._diagnostic.before_batch, batch, batch_idx)
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _step(self, optimizer: Any, step: Callable, *args: Any, **kwargs: Any) -> Any:
         # A gradient scaler skips a step by not calling it, except that a fused optimizer is called and told.
-        if getattr(optimizer, "found_inf", False):
-            return
+        if not self._diagnostic.sees_skipped_steps and getattr(optimizer, "found_inf", False):
+            return step(*args, **kwargs)
+        closure = args[0] if args else kwargs.get("closure")
+
+        def closure_then_ours(*arguments: Any) -> Any:
+            loss = closure(*arguments)  # type: ignore[misc]
+            self._before_step(optimizer)
+            return loss
+
+        if not callable(closure):
+            self._before_step(optimizer)
+        elif args:
+            args = (closure_then_ours, *args[1:])
+        else:
+            kwargs["closure"] = closure_then_ours
+        result = step(*args, **kwargs)
+        self._contain(self._diagnostic.after_step, optimizer)
+        return result
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._ranks.size > 1:
             with torch.no_grad():
                 self._failed.add_(float(self.error is not None)).clamp_(max=1)
                 self._ranks.average([self._failed, *self._diagnostic.step_tensors()])
-        if self.error is None:
-            self._contain(self._diagnostic.after_step, optimizer)
+        self._contain(self._diagnostic.before_step, optimizer)
 
     def _contain(self, work: Callable[..., None], *arguments: Any) -> None:
+        if self.error is not None:
+            return
         random = self._diagnostic.steps_draw_random_numbers
         try:
             with (
@@ -67,5 +88,5 @@ class Stepper:
             self.error = error
 
     def remove(self) -> None:
-        for hook in self._hooks.values():
-            hook.remove()
+        for interception in self._interceptions.values():
+            interception.remove()

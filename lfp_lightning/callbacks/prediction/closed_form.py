@@ -1,79 +1,95 @@
 """The LFP model's own prediction, from a network's initial statistics and output and nothing else of it."""
 
-from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.engine.compatibility import overrides
 from lfp_lightning.callbacks.engine.run_data import RunData
-from lfp_lightning.callbacks.engine.silent_copy import silent_copy
 from lfp_lightning.callbacks.prediction.objective import Objective, gradients, shard_weight
 from lfp_lightning.callbacks.prediction.row_index import RowIndex
-from lfp_lightning.callbacks.probe import Probe, like_model
+from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.core.calling import call_model, like_model, overrides
+from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.structures import map_tensors
+from lfp_lightning.linear.choice import closed_form_kernel
+from lfp_lightning.linear.model import LinearModel
+from lfp_lightning.observing.replaying import rehearsal
 from lfp_lightning.theory.descent import KernelDescent
-from lfp_lightning.theory.kernel import Kernel
 
 _GRADIENT_HOOKS = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _SGD_SETTINGS = ("lr", "momentum", "nesterov", "dampening")
 _ROWS_THAT_TEST_THE_LOSS = 64
 
 
-@runtime_checkable
-class HasKernel(Protocol):
-    """What a model offers for the closed form. It raises ValueError, with the reason, where the form does not hold."""
+class ClosedForm:
+    """The closed-form prediction as a function: the linear model, with α over the training inputs ``x``."""
 
-    def lfp_kernel(self, rotation: bool = True) -> Kernel: ...
+    method = "lfp"
 
+    def __init__(self, linear: LinearModel, x: Tensor, y: Tensor | None = None) -> None:
+        assert linear.kernel is not None
+        self._linear, self._x = linear, x
+        initial = linear.initial(x).reshape(len(x), -1)
+        residual = torch.zeros_like(initial) if y is None else y.reshape(initial.shape) - initial
+        self._descent = KernelDescent(linear.kernel, x.reshape(len(x), -1), residual)
 
-class KernelFunction:
-    """h(x) = h_ini(x) + K(x, X) α, with h_ini given by a copy of the initial network."""
-
-    def __init__(self, model: Any, rotation: bool, x: Tensor, call: Callable[[nn.Module, Tensor], Tensor]) -> None:
-        self.module, self._call = silent_copy(model).eval(), call
-        self._kernel, self._x = model.lfp_kernel(rotation), like_model(x, model)
-        self._descent: KernelDescent
-
-    def _residual(self) -> Tensor:
-        """A function that is no longer trained has no use for one."""
-        return torch.zeros_like(self._call(self.module, self._x), dtype=torch.float64)
+    @classmethod
+    def from_state(cls, state: dict[str, Any], model: Any, rotation: bool) -> "ClosedForm":
+        linear = LinearModel(model, None, model.lfp_kernel(rotation))
+        linear.weights = state["initial"]
+        function = ClosedForm(linear, like_model(state["x"], model))
+        function._descent.load_state_dict(state["descent"])
+        return function
 
     def predict(self, x: Tensor) -> Tensor:
-        initial = self._call(self.module, x)
-        return initial + self._descent.displacement(like_model(x, self.module).reshape(len(x), -1)).view(initial.shape)
+        x = like_model(x, self._linear.model)
+        return self._linear.output(x, lambda rows: self._descent.displacement(rows.reshape(len(rows), -1)))
 
     def state(self) -> dict[str, Any]:
-        return {"initial": self.module.state_dict(), "x": self._x, "descent": self._descent.state_dict()}
-
-    def load(self, state: dict[str, Any]) -> None:
-        self.module.load_state_dict(state["initial"])
-        self._descent = KernelDescent(self._kernel, self._x.reshape(len(self._x), -1), self._residual())
-        self._descent.load_state_dict(state["descent"])
+        return {"initial": self._linear.weights, "x": self._x, "descent": self._descent.state_dict()}
 
 
-class ClosedForm(KernelFunction):
-    """The same, stepped with the run's batches, learning rate and momentum. Where it does not hold: ValueError."""
+class TrainedClosedForm(ClosedForm):
+    """The closed form in training: α takes the run's batches, learning rate and momentum.
 
-    def __init__(self, trainer: pl.Trainer, data: RunData, objective: Objective, probe: Probe, rotation: bool) -> None:
-        model = trainer.lightning_module
-        _check_run(trainer, data, objective)
-        points = data.probe("train", None).for_model(model)
-        super().__init__(model, rotation, points.x, objective.diagnostic.call)
-        for x in (points.x, probe.x):
-            self._kernel.check_inputs(x.reshape(len(x), -1).double())
+    Args:
+        insist: The user asked for the closed form by name.
+        resumed: The state of the earlier run, whose initial weights and kernel hold.
+
+    Raises:
+        NotApplicableError: With the assumption that the run does not meet.
+    """
+
+    def __init__(
+        self, trainer: pl.Trainer, data: RunData, objective: Objective, probe: Probe, *, rotation: bool, insist: bool,
+        resumed: dict[str, Any] | None,
+    ) -> None:  # fmt: skip
+        model: Any = trainer.lightning_module
+        kernel = (
+            model.lfp_kernel(rotation)
+            if resumed
+            else closed_form_kernel(model, probe.x, rotation=rotation, any_width=insist)
+        )
+        _check_run(trainer, data, objective, resumed is not None)
+        points = data.pairs().for_model(model)
+        if not resumed:
+            closed_form_kernel(model, points.x, any_width=insist)
+        elif not torch.equal(resumed["x"].to(points.x), points.x):
+            raise NotApplicableError("The closed form was started on another training set.")
         self._trainer, self._objective = trainer, objective
         self._loss_scale = _loss_scale(model, objective, data.batch(_ROWS_THAT_TEST_THE_LOSS))
         assert points.y is not None  # the loss was just found to compare with it
-        self._y, self._index = points.y, RowIndex(points.x, points.y)
+        linear = LinearModel(model, None, kernel)
+        linear.weights = resumed["initial"] if resumed else linear.weights
+        super().__init__(linear, points.x, points.y)
+        self._index = RowIndex(points.x, points.y)
         self._strayed = self._find(data.first_batch)[1]
         self._rows: Tensor | None = None
         self._last_batch: list[tuple[Tensor, Tensor]] = []
         if self._strayed:
-            raise ValueError("The batches are not rows of a fixed training set, as happens under augmentation.")
-        self._descent = KernelDescent(self._kernel, self._x.reshape(len(self._x), -1), self._residual())
+            raise NotApplicableError("The batches are not rows of a fixed training set, as happens under augmentation.")
         self._gradient = torch.zeros_like(self._descent.state_dict()["alpha"])
         self._accumulating_for: int | None = None
 
@@ -82,19 +98,14 @@ class ClosedForm(KernelFunction):
         """Equal on ranks that hold the same training set."""
         return self._index.fingerprint
 
-    def _residual(self) -> Tensor:
-        initial = self._call(self.module, self._x).double()
-        return (self._y.reshape(initial.shape) - initial).reshape(len(initial), -1)
-
     def _find(self, batch: Any) -> tuple[Tensor, Tensor]:
         x, y = self._objective.split(batch)
         assert y is not None
-        return self._index.find(like_model(x, self.module), y)
+        return self._index.find(like_model(x, self._linear.model), y)
 
-    def predict(self, x: Tensor) -> Tensor:
+    def check(self) -> None:
         if self._strayed:
-            raise RuntimeError("a batch held points that are not in the training set. Pass method='linearized'")
-        return super().predict(x)
+            raise NotApplicableError("A batch held points that are not in the training set. Pass method='linearized'.")
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         x, y = self._objective.split(batch)
@@ -120,52 +131,47 @@ class ClosedForm(KernelFunction):
     def step_tensors(self) -> list[Tensor]:
         return [self._gradient]
 
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._descent.step(self._gradient, **_plain_sgd_settings(optimizer))
+
+    def after_step(self) -> None:
+        """The closed form looks at nothing of the trained network."""
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"strayed": self._strayed}
 
     def load(self, state: dict[str, Any]) -> None:
-        if not torch.equal(state["x"].to(self._x), self._x):
-            raise ValueError(
-                "The closed form was started on another training set, and cannot go on with this one. "
-                "Give LFPPrediction a new name= to start a new prediction here."
-            )
         # A second `fit` builds a new optimizer, which has forgotten its momentum.
         descent = state["descent"] if self._trainer.optimizers[0].state else {"alpha": state["descent"]["alpha"]}
-        super().load(state | {"descent": descent})
+        self._descent.load_state_dict(descent)
         self._strayed = state["strayed"].to(self._x.device)
 
 
 def _plain_sgd_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     if type(optimizer) is not torch.optim.SGD:
-        raise ValueError(f"The closed form needs SGD, and the optimizer is {type(optimizer).__name__}.")
+        raise NotApplicableError(f"The closed form needs SGD, and the optimizer is {type(optimizer).__name__}.")
     first, *others = ({name: group[name] for name in _SGD_SETTINGS} for group in optimizer.param_groups)
     if any(group["weight_decay"] or group["maximize"] for group in optimizer.param_groups):
-        raise ValueError("The closed form has no weight decay, and minimises.")
+        raise NotApplicableError("The closed form has no weight decay, and minimises.")
     if any(other != first for other in others):
-        raise ValueError("The closed form needs one learning rate and momentum for all parameters.")
+        raise NotApplicableError("The closed form needs one learning rate and momentum for all parameters.")
     return first
 
 
-def _check_run(trainer: pl.Trainer, data: RunData, objective: Objective) -> None:
+def _check_run(trainer: pl.Trainer, data: RunData, objective: Objective, resumed: bool) -> None:
     model, optimizer = trainer.lightning_module, trainer.optimizers[0]
-    if not isinstance(model, HasKernel):
-        raise ValueError(f"{type(model).__name__} has no closed-form kernel; TwoLayerNet has.")
-    model.lfp_kernel()
     _plain_sgd_settings(optimizer)
     optimised = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if any(id(parameter) not in optimised for parameter in model.parameters()):
-        raise ValueError("The closed form needs every parameter to train, and the optimizer leaves some out.")
+        raise NotApplicableError("The closed form needs every parameter to train, and the optimizer leaves some out.")
     if trainer.gradient_clip_val or any(overrides(model, hook) for hook in _GRADIENT_HOOKS):
-        raise ValueError("The closed form cannot follow clipping, or hooks that may change the gradients.")
-    if objective.diagnostic.options.forward is not None:
-        raise ValueError("The closed form describes the network's own output, which forward= may change.")
+        raise NotApplicableError("The closed form cannot follow clipping, or hooks that may change the gradients.")
+    if objective.options.forward is not None:
+        raise NotApplicableError("The closed form describes the network's own output, which forward= may change.")
     if data.is_stream("train"):
-        raise ValueError("The closed form needs a fixed training set, and the data is a stream.")
-    if optimizer.state and not objective.diagnostic.history:
-        raise ValueError("The closed form must start with the run, and this optimizer already has momentum.")
+        raise NotApplicableError("The closed form needs a fixed training set, and the data is a stream.")
+    if optimizer.state and not resumed:
+        raise NotApplicableError("The closed form must start with the run, and this optimizer already has momentum.")
 
 
 def _loss_scale(model: nn.Module, objective: Objective, batch: Any) -> float:
@@ -173,20 +179,22 @@ def _loss_scale(model: nn.Module, objective: Objective, batch: Any) -> float:
 
     It is judged by gradients in float64, on two batch sizes, so that a small penalty or a sum over the batch shows.
     """
-    clone = silent_copy(model).double()
-    whole = apply_to_collection(batch, Tensor, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
-    half = apply_to_collection(whole, Tensor, lambda tensor: tensor[::2] if tensor.ndim else tensor)
+    whole = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, batch)
+    weights = [nn.Parameter(parameter.detach().double()) for parameter in model.parameters()]
     found, squared = [], []
-    with torch.enable_grad():
-        for part in (whole, half):
+    with torch.enable_grad(), rehearsal(model, hooks=False) as snapshot:
+        snapshot.substitute(dict(zip(map(id, model.parameters()), weights, strict=True)))
+        for part in (whole, map_tensors(lambda tensor: tensor[::2] if tensor.ndim else tensor, whole)):
             x, y = objective.split(part)
-            output = objective.diagnostic.call(clone, x)
+            output = call_model(model, x)
             if y is None or y.numel() != output.numel():
-                raise ValueError("The closed form needs a target for each output.")
-            squared += gradients((output - y.reshape(output.shape)).square().sum() / (2 * len(y)), clone)
-            found += gradients(objective(clone, part), clone)
+                raise NotApplicableError("The closed form needs a target for each output.")
+            squared += gradients((output - y.reshape(output.shape)).square().sum() / (2 * len(y)), weights)
+            found += gradients(objective(model, part), weights)
     actual, reference = (torch.cat([gradient.flatten() for gradient in side]) for side in (found, squared))
     scale = float(actual @ reference / (reference @ reference))
     if not (scale > 0 and (actual - scale * reference).norm() <= 1e-9 * actual.norm()):
-        raise ValueError("The closed form needs the mean squared error alone, and the module's loss is something else.")
+        raise NotApplicableError(
+            "The closed form needs the mean squared error alone, and the module's loss is something else."
+        )
     return scale

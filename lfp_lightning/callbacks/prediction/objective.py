@@ -1,4 +1,4 @@
-"""The loss on which a prediction is trained, and checks on its gradients."""
+"""The loss on which a prediction is trained, and comparisons of its gradients."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,28 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.engine.silent_copy import training_loss
+from lfp_lightning.callbacks.engine.options import Options
+from lfp_lightning.core.calling import call_model
 from lfp_lightning.core.unpacking import split_batch
+from lfp_lightning.observing.replaying import run_step
 
 Loss = Callable[[Tensor, Any], Tensor]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The module's own ``training_step``, unless the user gave ``loss(output, y)``."""
+    """The module's own ``training_step``, unless the user gave ``loss(output, y)``. Call it in a rehearsal."""
 
-    diagnostic: Diagnostic
+    options: Options
     loss: Loss | None
 
     def split(self, batch: Any) -> tuple[Tensor, Tensor | None]:
-        return split_batch(batch, self.diagnostic.options.unpack)
+        return split_batch(batch, self.options.unpack)
 
-    def __call__(self, clone: nn.Module, batch: Any, batch_idx: int = 0) -> Tensor | None:
+    def __call__(self, model: nn.Module, batch: Any, batch_idx: int = 0) -> Tensor | None:
         if self.loss is None:
-            return training_loss(clone, batch, batch_idx)
+            return run_step(model, batch, batch_idx)
         x, y = self.split(batch)
-        return self.loss(self.diagnostic.call(clone, x), y) * shard_weight(batch)
+        return self.loss(call_model(model, x, self.options.forward), y) * shard_weight(batch)
 
 
 def shard_weight(batch: Any) -> Tensor | float:
@@ -37,12 +38,11 @@ def shard_weight(batch: Any) -> Tensor | float:
     return weight if isinstance(batch, tuple) and torch.is_tensor(weight) and weight.ndim == 0 else 1.0
 
 
-def gradients(loss: Tensor | None, model: nn.Module) -> list[Tensor]:
-    """By each trainable parameter; zero for one that the loss does not reach."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def gradients(loss: Tensor | None, weights: Sequence[Tensor]) -> list[Tensor]:
+    """The loss's gradient by each of ``weights``; zero for one that it does not reach."""
     if loss is None or not loss.requires_grad:
-        return [torch.zeros_like(parameter) for parameter in trainable]
-    return list(torch.autograd.grad(loss, trainable, materialize_grads=True))
+        return [torch.zeros_like(weight) for weight in weights]
+    return list(torch.autograd.grad(loss, weights, materialize_grads=True))
 
 
 def agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], *, low_precision: bool = False) -> bool:
@@ -51,11 +51,11 @@ def agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], *, 
     sizes = [_norm(gradient) for gradient in expected]
     whole = sum(size**2 for size in sizes) ** 0.5
     for one, other, size in zip(found, expected, sizes, strict=True):
-        difference = _norm(one if other is None else other if one is None else one - other)
+        difference = _norm(one if other is None else other if one is None else one.to_dense() - other)
         if not difference <= tolerance * size + floor * whole:
             return False
     return True
 
 
 def _norm(gradient: Tensor | None) -> float:
-    return 0.0 if gradient is None else float(gradient.to_dense().float().norm())
+    return 0.0 if gradient is None else float(gradient.to_dense().abs().float().norm())

@@ -1,155 +1,182 @@
 """The linearised twin: Eq. 7, trained beside the network on its batches, its loss and a copy of its optimizer."""
 
-import copy
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.diagnostic import ROWS_PER_CALL
-from lfp_lightning.callbacks.engine.silent_copy import silent_copy
 from lfp_lightning.callbacks.prediction.objective import Objective, agree
-from lfp_lightning.measure.tangent.linearisation import Linearisation
+from lfp_lightning.callbacks.prediction.optimizer_copy import OptimizerCopy
+from lfp_lightning.callbacks.prediction.planning import NO_TWIN, Plan, check_writes
+from lfp_lightning.callbacks.prediction.precision import is_low_precision, training_context
+from lfp_lightning.core.calling import overrides
+from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
+from lfp_lightning.observing.replaying import rehearsal
 
-_SETTINGS = (bool, int, float, str)
+_GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
 
 
-class LinearisedCopy:
-    """The twin as a function."""
+class Twin:
+    """The twin as a function, which needs the network for its architecture and for its frozen weights."""
 
-    def __init__(self, model: nn.Module, networks: Sequence[str], call: Callable[[nn.Module, Tensor], Tensor]) -> None:
-        self.module: Any = silent_copy(model)
-        self._linearisation, self._call = Linearisation(self.module, networks), call
+    method = "linearized"
 
-    def predict(self, x: Tensor) -> Tensor:
-        calls = self._linearisation.calls
-        with self._linearisation.running():
-            output = torch.cat([self._call(self.module, chunk) for chunk in x.split(ROWS_PER_CALL)])
-        if self._linearisation.calls == calls:
-            raise ValueError(
-                f"The model's output does not come from {self._linearisation.networks[-1]!r}, the network that is "
+    def __init__(self, linearisation: Linearisation) -> None:
+        self.linearisation = linearisation
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], model: nn.Module) -> "Twin":
+        linearisation = Linearisation(model, state["networks"], differentiates=state.get("differentiates", False))
+        linearisation.load(state, model)
+        return cls(linearisation)
+
+    @contextmanager
+    def standing_in(self, model: nn.Module) -> Iterator[Callable[..., Any]]:
+        """A context in which ``model`` is the twin. It gives a function that makes any call of the model."""
+        use = Pass(self.linearisation)
+        with rehearsal(model, use, hooks=False) as snapshot, use.installed(model, snapshot):
+            yield use.call
+        if not use.joins:
+            raise NotApplicableError(
+                f"The model's output does not come from {self.linearisation.networks[-1]!r}, the network that is "
                 "trained, so the gap would be a false zero. Pass forward=lambda model, x: ... that calls that "
                 "submodule of the model it is given."
             )
-        return output
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return dict(self.module.named_parameters()) | dict(self.module.named_buffers())
 
     def state(self) -> dict[str, Any]:
-        origin = self._linearisation.origin
-        # Parameters that have been frozen all along are the network's own, which the checkpoint has already.
-        frozen = {name for name, p in self.module.named_parameters() if not p.requires_grad and name not in origin}
-        tensors = {name: tensor for name, tensor in self._tensors().items() if name not in frozen}
-        return {"networks": self._linearisation.networks, "origin": origin, "tensors": tensors}
-
-    def load(self, state: dict[str, Any]) -> None:
-        tensors = self._tensors()
-        for name, stored in state["tensors"].items():
-            tensors[name].detach().copy_(stored)
-        self._linearisation.origin = {
-            name: torch.empty_like(tensors[name]).copy_(stored) for name, stored in state["origin"].items()
-        }
+        return self.linearisation.state()
 
 
-def training_context(trainer: pl.Trainer) -> AbstractContextManager:
-    """The network's precision, except that float16 is replaced by float32: the twin has no loss scaler of its own."""
-    return nullcontext() if trainer.precision == "16-mixed" else trainer.precision_plugin.train_step_context()
+class TrainedTwin(Twin):
+    """The twin in training. It steps just before the network, so that it sees the same settings and random numbers."""
 
-
-def is_low_precision(trainer: pl.Trainer) -> bool:
-    return "16" in trainer.precision or torch.get_float32_matmul_precision() != "highest"
-
-
-class Twin(LinearisedCopy):
-    """The twin in training."""
-
-    def __init__(self, trainer: pl.Trainer, objective: Objective, networks: Sequence[str]) -> None:
-        model = trainer.lightning_module
-        super().__init__(model, networks, objective.diagnostic.call)
-        self._trainer, self._objective = trainer, objective
-        self._modules = list(zip(model.modules(), self.module.modules(), strict=True))
-        self._parameters = list(zip(model.parameters(), self.module.parameters(), strict=True))
-        self._counterparts = {id(real): twin for real, twin in self._parameters}
-        self._followed = trainer.optimizers[0]
-        self._optimizer = self._copy_of(self._followed)
+    def __init__(self, trainer: pl.Trainer, objective: Objective, plan: Plan) -> None:
+        self._trainer, self._objective, self._joins_at = trainer, objective, plan.joins_at
+        self._model: Any = trainer.lightning_module
+        super().__init__(plan.linearise(self._model))
+        self._pairs = [(real, self.linearisation.weights[name]) for name, real in self._model.named_parameters()]
+        self._optimizer = self._copy_of(trainer.optimizers[0])
         self._accumulating_for: int | None = None
+        self._has_gradient = False
         self._unchecked = trainer.precision != "16-mixed"
+        self._sizes_after_step: Tensor | None = None
+        self._moved_by_hook = torch.zeros((), dtype=torch.bool, device=trainer.strategy.root_device)
 
-    def _copy_of(self, optimizer: Any) -> Any:
-        return copy.deepcopy(optimizer, dict(self._counterparts))
+    def _copy_of(self, optimizer: Any) -> OptimizerCopy:
+        return OptimizerCopy(optimizer, {id(real): twin for real, twin in self._pairs})
+
+    @contextmanager
+    def _with_own_weights(self, *, linear: bool) -> Iterator[Pass]:
+        use = Pass(self.linearisation, joins_at=self._joins_at)
+        with rehearsal(self._model, use) as snapshot, use.installed(self._model, snapshot, linear=linear):
+            yield use
+        check_writes(use)
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        # Train and eval flags, dropout rates, annealed coefficients and freezing are set by hooks the copy never runs.
-        for module, counterpart in self._modules:
-            vars(counterpart).update({name: value for name, value in vars(module).items() if type(value) in _SETTINGS})
-        for real, twin in self._parameters:
-            twin.requires_grad_(real.requires_grad)
+        self.linearisation.follow_freezing(self._model)
         # Not cleared after the step, because a loss scaler may have skipped that.
         if self._accumulating_for != self._trainer.global_step:
             self._accumulating_for = self._trainer.global_step
-            for _, twin in self._parameters:
+            for _, twin in self._pairs:
                 twin.grad = None
-        with torch.enable_grad(), self._linearisation.running():
-            with training_context(self._trainer):
-                loss = self._objective(self.module, batch, batch_idx)
-            if loss is not None:
-                trainable = [twin for _, twin in self._parameters if twin.requires_grad]
-                (loss / self._trainer.accumulate_grad_batches).backward(inputs=trainable)
-                self.module.on_after_backward()
+        self._has_gradient = True
+        self._notice_moved_weights()
+        self._sizes_after_step = None  # a step may write into the weights itself, and then does so to the twin's too
+        with torch.enable_grad():
+            with self._with_own_weights(linear=True) as use, training_context(self._trainer):
+                loss = use.call(partial(self._objective, self._model), batch, batch_idx)
+            if loss is None:
+                return
+            if not use.joins:
+                raise NotApplicableError(f"A training step went around the network that the twin follows. {NO_TWIN}")
+            self.linearisation.backward(loss / self._trainer.accumulate_grad_batches)
+        if overrides(self._model, "on_after_backward"):
+            with self._with_own_weights(linear=False):
+                self._model.on_after_backward()
 
     def step_tensors(self) -> list[Tensor]:
-        trained = [twin for real, twin in self._parameters if real.requires_grad]
+        trained = [twin for real, twin in self._pairs if real.requires_grad and twin.numel()]
         for twin in trained:
             twin.grad = torch.zeros_like(twin) if twin.grad is None else twin.grad
-        return [twin.grad for twin in trained]
+        return [twin.grad for twin in trained if twin.grad is not None]
 
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        trainer = self._trainer
-        self._match(optimizer)
-        for real, twin in self._parameters:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._has_gradient:
+            raise NotApplicableError(
+                f"The optimizer takes several losses in a step, which a twin cannot follow. {NO_TWIN}"
+            )
+        self._has_gradient = False
+        if optimizer is not self._optimizer.followed:
+            self._optimizer = self._copy_of(optimizer)
+        self._optimizer.take_over_settings()
+        for real, twin in self._pairs:
             if real.grad is None:  # an optimizer skips such a parameter, which is not the same as a zero gradient
                 twin.grad = None
-        self.module.on_before_optimizer_step(self._optimizer)
-        self.module.configure_gradient_clipping(
-            self._optimizer,
+        if any(overrides(self._model, hook) for hook in _GRADIENT_HOOKS):
+            with self._with_own_weights(linear=False):
+                self._finish_gradients()
+        elif self._trainer.gradient_clip_val:
+            self._finish_gradients()
+        if self._unchecked:
+            self._check_first_gradient()
+        self._optimizer.step()
+
+    def _finish_gradients(self) -> None:
+        trainer, optimizer = self._trainer, self._optimizer.optimizer
+        # A hook that sets the rate has done so once already, for the network, and the twin has taken that over.
+        settings = [dict(group) for group in optimizer.param_groups]
+        self._model.on_before_optimizer_step(optimizer)
+        for group, before in zip(optimizer.param_groups, settings, strict=True):
+            group.update(before)
+        self._model.configure_gradient_clipping(
+            optimizer,
             gradient_clip_val=trainer.gradient_clip_val,
             gradient_clip_algorithm=trainer.gradient_clip_algorithm,
         )
-        self._optimizer.step()
-        if self._unchecked:
-            self._unchecked = False
-            expected, found = ([parameter.grad for parameter in side] for side in zip(*self._parameters, strict=True))
-            if not agree(found, expected, low_precision=is_low_precision(trainer)):
-                raise RuntimeError(
-                    "the twin's first gradient differs from the network's, so it is not following the same training. "
-                    "Something other than training_step changes the batch, the random numbers or the gradients, or "
-                    "loss= is not the module's loss"
-                )
 
-    def _match(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take over this step's settings, whatever scheduler or hook made them, and any new parameter groups."""
-        if optimizer is not self._followed:
-            self._followed, self._optimizer = optimizer, self._copy_of(optimizer)
-            self._optimizer.state.clear()  # the new optimizer started empty too, and has just taken its first step
-        for index, group in enumerate(optimizer.param_groups):
-            settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            if index < len(self._optimizer.param_groups):
-                self._optimizer.param_groups[index].update(settings)
-            else:
-                self._optimizer.add_param_group(
-                    settings | {"params": [self._counterparts[id(p)] for p in group["params"]]}
-                )
+    def _check_first_gradient(self) -> None:
+        self._unchecked = False
+        expected, found = ([parameter.grad for parameter in side] for side in zip(*self._pairs, strict=True))
+        if not agree(found, expected, low_precision=is_low_precision(self._trainer)):
+            raise NotApplicableError(
+                "The twin's first gradient differs from the network's, so it is not following the same training. "
+                "Something other than training_step changes the batch, the random numbers or the gradients, or "
+                f"loss= is not the module's loss. {NO_TWIN}"
+            )
+
+    def after_step(self) -> None:
+        self._optimizer.note_settings()
+        self._sizes_after_step = self._sizes()
+
+    def _sizes(self) -> Tensor:
+        trained = [real.detach() for real, _ in self._pairs if real.requires_grad]
+        return torch.stack([size.float() for size in torch._foreach_norm(trained)]) if trained else torch.empty(0)
+
+    def _notice_moved_weights(self) -> None:
+        """Without a wait for the device. The tolerance lets an optimizer switch to its averaged weights and back."""
+        before = self._sizes_after_step
+        if before is not None and (now := self._sizes()).shape == before.shape:
+            tolerance = max(1e-5, 4 * torch.finfo(self._model.dtype).eps)
+            self._moved_by_hook |= ((now - before).abs() > tolerance * before).any()
+
+    def check(self) -> None:
+        """Raise if the network's weights were changed by anything but its optimizer."""
+        self._notice_moved_weights()
+        if self._moved_by_hook:
+            raise NotApplicableError(
+                f"Something changes the weights between steps, as clamping or pruning does, and the twin cannot "
+                f"follow that. {NO_TWIN}"
+            )
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"optimizer": self._optimizer.state_dict()["state"]}
+        return super().state() | self._optimizer.state()
 
     def load(self, state: dict[str, Any]) -> None:
-        super().load(state)
+        self.linearisation.load(state, self._model)
+        self._optimizer.load(state)
         self._unchecked = False
-        # A second `fit` builds a new optimizer, and then the twin's starts afresh too.
-        if self._followed.state:
-            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": copy.deepcopy(state["optimizer"])})

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
+
 Layer = Callable[[Tensor], Any]
 
 WHOLE_MODEL = "whole model"
@@ -48,7 +50,7 @@ class LayerChain:
     def __post_init__(self) -> None:
         self.layers = list(self.layers)
         if not self.layers:
-            raise ValueError("There are no layers to measure. Pass at least one.")
+            raise UsageError("There are no layers to measure. Pass at least one.")
         self.names = list(self.names) or [str(index) for index in range(len(self.layers))]
         self.weights = list(self.weights) or weights_of(self.layers)
 
@@ -105,9 +107,9 @@ def apply_layer(layer: Layer, state: Tensor) -> Tensor:
     output = layer(state.clone())
     output = output[0] if isinstance(output, tuple | list) else output
     if not isinstance(output, Tensor):
-        raise ValueError(f"A layer must return a tensor, and one returned {type(output).__name__}.")
+        raise UsageError(f"A layer must return a tensor, and one returned {type(output).__name__}.")
     if output.shape[:1] != state.shape[:1]:
-        raise ValueError(
+        raise UsageError(
             f"A layer must keep one row per input on its first axis, and one turned shape {tuple(state.shape)} into "
             f"{tuple(output.shape)}."
         )

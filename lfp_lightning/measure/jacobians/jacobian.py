@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.measure.jacobians.chain import Dense, Layer, LayerChain, apply_layer, as_dense
 from lfp_lightning.measure.jacobians.precision import Precision
 
@@ -27,7 +28,7 @@ class DenseJacobian:
 
     def __init__(self, layer: Dense, state: Tensor) -> None:
         if state.shape[1] != layer.weight.shape[1]:
-            raise ValueError(
+            raise UsageError(
                 f"A layer with {layer.weight.shape[1]} inputs was given {state.shape[1]}. Each layer must take the "
                 "output of the one before it, and the first must take the inputs."
             )
@@ -178,7 +179,7 @@ def _gradient(output: Tensor, source: Tensor, vector: Tensor, create_graph: bool
     options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
     gradient = torch.autograd.grad(output, source, vector, **options)[0] if output.requires_grad else None
     if gradient is None:
-        raise ValueError(
+        raise NotApplicableError(
             "A layer's output does not depend differentiably on its input, as after a cast to integers or a detour "
             "through NumPy. Pass the differentiable layers, with the inputs that they receive."
         )

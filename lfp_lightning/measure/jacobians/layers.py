@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, Dense, Layer, LayerChain, OffersLayers, weights_of
 from lfp_lightning.measure.jacobians.listed_layers import listed_chain
 from lfp_lightning.measure.jacobians.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
@@ -21,13 +22,13 @@ _ELEMENTWISE = {"cos", "elu", "gelu", "hardtanh", "leaky_relu", "relu", "sigmoid
 
 @dataclass
 class FoundLayers:
-    """The layers of ``forward``, a function that runs ``model``, found anew for each batch."""
+    """The layers of ``model``, found anew for each batch. ``bind(x)`` gives the function that runs it on that batch."""
 
-    forward: Callable[[Tensor], Tensor]
+    bind: Callable[[Tensor], Callable[[Tensor], Tensor]]
     model: nn.Module
 
     def layer_chain(self, x: Tensor) -> LayerChain:
-        return find_layers(self.forward, x, self.model)
+        return find_layers(self.bind(x), x, self.model)
 
 
 def layer_chain(network: Network, x: Tensor) -> LayerChain:
@@ -37,7 +38,7 @@ def layer_chain(network: Network, x: Tensor) -> LayerChain:
     if isinstance(network, nn.ModuleList) or (isinstance(network, Iterable) and not callable(network)):
         return listed_chain(list(network), x)
     if not callable(network):
-        raise ValueError(f"The network must be a model, a function or a list of layers, not {type(network).__name__}.")
+        raise UsageError(f"The network must be a model, a function or a list of layers, not {type(network).__name__}.")
     return find_layers(network, x, network if isinstance(network, nn.Module) else None)
 
 
@@ -64,7 +65,9 @@ def find_layers(forward: Callable[[Tensor], Tensor], x: Tensor, model: nn.Module
         if (start := tape.start) is not None:
             break
     else:
-        raise ValueError(f"The model never turns its {x.dtype} inputs into floating point, so it has no Jacobian.")
+        raise NotApplicableError(
+            f"The model never turns its {x.dtype} inputs into floating point, so it has no Jacobian."
+        )
 
     def whole(state: Tensor) -> Tensor:
         return forward(state) if source == "input" else Tape(forward, x, source, state).output
@@ -76,7 +79,7 @@ def find_layers(forward: Callable[[Tensor], Tensor], x: Tensor, model: nn.Module
         refuse_mixed_rows(whole, start)
         notes.append("The model's output varies from call to call, so each reading describes one draw.")
     if len(start) != len(x):
-        raise ValueError("The embedding's first axis is not the batch. Pass the layers and embedded inputs.")
+        raise NotApplicableError("The embedding's first axis is not the batch. Pass the layers and embedded inputs.")
     segments = _merge(_verified(tape, start, nudged_output))
     if len(segments) < 2 and (model is None or any(model.children())):
         notes.append(

@@ -8,6 +8,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import Layer, LayerChain, apply_layer, as_dense
 from lfp_lightning.measure.jacobians.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
 from lfp_lightning.measure.jacobians.precision import Precision
@@ -15,7 +16,7 @@ from lfp_lightning.measure.jacobians.precision import Precision
 
 def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:
     if not all(callable(layer) for layer in layers):
-        raise ValueError("layers must be modules or functions, each from one tensor to the next.")
+        raise UsageError("layers must be modules or functions, each from one tensor to the next.")
     notes = []
     if layers and not x.is_floating_point():
         x, layers = apply_layer(layers[0], x), layers[1:]
@@ -23,7 +24,7 @@ def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:
     modules = nn.ModuleList(dict.fromkeys(layer for layer in layers if isinstance(layer, nn.Module))).modules()
     chain = LayerChain(x, layers, notes=notes, castable=not any(isinstance(m, torch.jit.ScriptModule) for m in modules))
     if not x.is_floating_point():
-        raise ValueError("Integer inputs have no Jacobian. The first of the layers must embed them.")
+        raise UsageError("Integer inputs have no Jacobian. The first of the layers must embed them.")
     if len(x) > 1 and not all(as_dense(layer) for layer in layers):
         with Precision(torch.promote_types(x.dtype, torch.float32)):
             state, nudged = x, nudge(x)
@@ -32,7 +33,7 @@ def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:
                     with same_noise(x):
                         output = apply_layer(layer, state)
                 except RuntimeError as error:
-                    raise ValueError(
+                    raise UsageError(
                         f"Layer {name} cannot take a state of shape {tuple(state.shape)}: {error}. Each layer must "
                         "take the output of the one before it, and the first must take the inputs."
                     ) from error
@@ -45,13 +46,13 @@ def listed_chain(layers: list[Layer], x: Tensor) -> LayerChain:
 
 @dataclass
 class InnerLayers:
-    """Listed layers of ``model``, starting from the state that reaches the first of them in ``forward``.
+    """Listed layers of ``model``, starting from the state that reaches the first of them in ``bind(x)``.
 
-    Where ``forward`` cannot run on the inputs or never calls that layer, the inputs themselves are the first state.
+    Where that function cannot run on the inputs or never calls that layer, the inputs themselves are the first state.
     """
 
     layers: list[Layer]
-    forward: Callable[[Tensor], Tensor]
+    bind: Callable[[Tensor], Callable[[Tensor], Tensor]]
     model: nn.Module
 
     def layer_chain(self, x: Tensor) -> LayerChain:
@@ -90,5 +91,5 @@ class InnerLayers:
                 if isinstance(self.layers[-1], nn.Module):
                     hooks.enter_context(self.layers[-1].register_forward_hook(leave))
                 with suppress(ValueError, RuntimeError):
-                    self.forward(x.clone())
+                    self.bind(x)(x.clone())
         return seen.get("entering"), seen.get("leaving")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.measure.jacobians.chain import Dense, LayerChain, as_dense
@@ -133,9 +134,9 @@ def lyapunov_exponents(
     """
     check_options(k, method)
     if x.ndim == 0 or not x.numel():
-        raise ValueError(f"x must hold at least one input, in shape (n, ...), and has shape {tuple(x.shape)}.")
+        raise UsageError(f"x must hold at least one input, in shape (n, ...), and has shape {tuple(x.shape)}.")
     if not x.isfinite().all():
-        raise ValueError("x holds NaN or infinite values. Remove those inputs.")
+        raise NotApplicableError("x holds NaN or infinite values. Remove those inputs.")
     if isinstance(network, list | tuple | Iterator):
         network = [as_dense(layer) or layer for layer in network]
     with measuring(network, x):
@@ -152,7 +153,9 @@ def lyapunov_exponents(
         for first in range(0, len(x), rows):
             part = chain if rows >= len(x) else chain_for(network, x[first : first + rows])
             if len(part.layers) != len(chain.layers):
-                raise ValueError("The model's number of layers depends on its inputs. Pass the layers to measure.")
+                raise NotApplicableError(
+                    "The model's number of layers depends on its inputs. Pass the layers to measure."
+                )
             growth = _growth(part, k, method, seed, offset + first)
             parts.append([values[: min(rows, len(x) - first)] for values in growth])
     total, by_layer, converged = (torch.cat(column) for column in zip(*parts, strict=True))
@@ -163,9 +166,9 @@ def lyapunov_exponents(
 
 def check_options(k: int | None, method: str) -> None:
     if k is not None and (not isinstance(k, int | np.integer) or k < 1):
-        raise ValueError(f"k must be a positive integer, or None for all exponents, not {k!r}.")
+        raise UsageError(f"k must be a positive integer, or None for all exponents, not {k!r}.")
     if method not in ("auto", "qr", "finite_depth"):
-        raise ValueError(f"method must be 'auto', 'qr' or 'finite_depth', not {method!r}.")
+        raise UsageError(f"method must be 'auto', 'qr' or 'finite_depth', not {method!r}.")
 
 
 def choose_method(method: Method, depth: int) -> Method:
@@ -179,7 +182,7 @@ def settle(chain: LayerChain, k: int | None, method: Method) -> tuple[int, Metho
     size = chain.start[0].numel()
     k = size if k is None else int(k)
     if k > size:
-        raise ValueError(f"k={k}, but the first state has only {size} dimensions. Pass k=None for all exponents.")
+        raise UsageError(f"k={k}, but the first state has only {size} dimensions. Pass k=None for all exponents.")
     notes = list(chain.notes)
     if k > 1 and (dtype := _precision(chain, k)) != torch.float64:
         notes.append(f"The model can run only in {dtype}, so a direction that shrinks to rounding error reads as −∞.")

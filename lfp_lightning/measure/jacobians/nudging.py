@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError
+
 
 def refuse_mixed_rows(function: Callable[[Tensor], Tensor], state: Tensor) -> None:
     """Raise if other rows' outputs depend on the first row. Unlike a nudge, a derivative is not misled by noise."""
@@ -19,7 +21,7 @@ def refuse_mixed_rows(function: Callable[[Tensor], Tensor], state: Tensor) -> No
             (gradient,) = torch.autograd.grad(others, state, _uneven(others), materialize_grads=True)
             if not gradient[0].nan_to_num().any():
                 return
-    raise ValueError(
+    raise NotApplicableError(
         "The output for one input depends on the other inputs of its batch, so an input has no exponents of its own. "
         "The usual causes are BatchNorm without running statistics and a first axis that is not the batch."
     )

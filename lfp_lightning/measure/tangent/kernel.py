@@ -1,12 +1,15 @@
 """The empirical tangent kernel of any module."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.calling import Forward
+from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.untouched import untouched
 
 _MAX_JACOBIAN_ENTRIES = 2**25
@@ -14,7 +17,6 @@ _MAX_VMAP_ENTRIES = 2**22
 _ROWS_PER_PASS = 512
 _MIN_SIDE_FOR_SYMMETRY = 64
 
-Forward = Callable[[nn.Module, Tensor], Tensor]
 _Parameters = dict[str, nn.Parameter]
 # A layer's inputs (n, in), and the derivatives of the network's outputs by the layer's (outputs, n, out).
 _Factors = dict[nn.Linear, tuple[Tensor, Tensor]]
@@ -54,9 +56,9 @@ def tangent_kernel(
     network = _Flattened(model, forward)
     parameters = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     if not parameters:
-        raise ValueError("The model has no parameter that requires gradients, so it has no tangent kernel.")
-    dtype = dtype or torch.promote_types(next(iter(parameters.values())).dtype, torch.float32)
-    with torch.inference_mode(False), torch.enable_grad(), differentiable(model), untouched(model):
+        raise NotApplicableError("The model has no parameter that requires gradients, so it has no tangent kernel.")
+    dtype = dtype or torch.promote_types(next(iter(parameters.values())).dtype.to_real(), torch.float32)
+    with torch.inference_mode(False), torch.enable_grad(), differentiable(model), untouched(model) as snapshot:
         points = torch.cat([x] if x2 is None else [x, x2]).detach()
         layers, outputs = _factorising_layers(network, points[:3])
         gram = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, points.device)
@@ -67,7 +69,7 @@ def tangent_kernel(
         rest = {name: parameter for name, parameter in parameters.items() if id(parameter) not in done}
         for selected in [range(outputs)] if per_output else [range(k, k + 1) for k in range(outputs)]:
             for columns in _column_groups(rest, max(1, _MAX_JACOBIAN_ENTRIES // (len(points) * len(selected)))):
-                gram.add_jacobian(_jacobian(network, rest, columns, points, selected, dtype))
+                gram.add_jacobian(_jacobian(network, snapshot, rest, columns, points, selected, dtype))
     return gram.result()
 
 
@@ -81,7 +83,7 @@ class _Flattened(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         output = self.model(x) if self._forward is None else self._forward(self.model, x)
         if not torch.is_tensor(output):
-            raise ValueError(f"The model returns a {type(output).__name__}. Pass forward=(model, x) -> tensor.")
+            raise NotApplicableError(f"The model returns a {type(output).__name__}. Pass forward=(model, x) -> tensor.")
         return output.reshape(len(x), -1)
 
 
@@ -135,7 +137,7 @@ def _trace(network: nn.Module, layers: list[nn.Linear], x: Tensor) -> tuple[Tens
 
     def remember(layer: nn.Linear, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
         calls[layer] += [*(argument.detach() for argument in arguments), output]
-        return output.clone()  # an in-place activation must not overwrite what we differentiate by
+        return torch.clone(output)  # an in-place activation must not overwrite what we differentiate by
 
     handles = [layer.register_forward_hook(remember, prepend=True) for layer in layers]
     try:
@@ -158,11 +160,15 @@ def _factorising_layers(network: nn.Module, x: Tensor) -> tuple[list[nn.Linear],
     candidates = [
         layer
         for layer in network.modules()
-        if type(layer) is nn.Linear and all(isinstance(p, nn.Parameter | None) for p in (layer.weight, layer.bias))
+        if type(layer) is nn.Linear
+        and not layer.weight.is_complex()
+        and all(isinstance(p, nn.Parameter | None) for p in (layer.weight, layer.bias))
     ]
     output, calls = _trace(network, candidates, x)
     if not output.requires_grad:
-        raise ValueError("The model's output carries no gradient. Remove detach() or no_grad() from its forward.")
+        raise NotApplicableError(
+            "The model's output carries no gradient. Remove detach() or no_grad() from its forward."
+        )
     trained = [(layer, p) for layer in calls for p in layer.parameters() if p.requires_grad]
     if not trained:
         return [], output.shape[1]
@@ -219,6 +225,7 @@ def _column_groups(parameters: _Parameters, size: int) -> Iterator[dict[str, sli
 
 def _jacobian(
     network: nn.Module,
+    snapshot: Snapshot,
     parameters: _Parameters,
     columns: dict[str, slice],
     x: Tensor,
@@ -229,7 +236,12 @@ def _jacobian(
     chosen = {name: parameters[name] for name in columns}
 
     def one_output(values: dict[str, Tensor], point: Tensor, index: int) -> Tensor:
-        return torch.func.functional_call(network, values, (point[None],))[0, index]
+        # Not functional_call, which leaves its own tensors in a module that has two names.
+        snapshot.substitute({id(chosen[name]): value for name, value in values.items()})
+        try:
+            return network(point[None])[0, index]
+        finally:
+            snapshot.substitute({id(parameter): parameter for parameter in chosen.values()})
 
     def vectorised(rows: Tensor, index: int) -> list[Tensor]:
         detached = {name: parameter.detach() for name, parameter in chosen.items()}
@@ -239,11 +251,11 @@ def _jacobian(
     def looped(rows: Tensor, index: int) -> list[Tensor]:
         wanted = list(chosen.values())
         each = [torch.autograd.grad(network(row[None])[0, index], wanted, materialize_grads=True) for row in rows]
-        return [torch.stack(gradients) for gradients in zip(*each, strict=True)]
+        return [torch.stack([one.to_dense() for one in gradients]) for gradients in zip(*each, strict=True)]
 
     # Recurrent layers cache their weights, and would keep vmap's temporary ones.
     gradients_of = looped if any(isinstance(module, nn.RNNBase) for module in network.modules()) else vectorised
-    width = sum(part.stop - part.start for part in columns.values())
+    width = sum((part.stop - part.start) * (1 + chosen[name].is_complex()) for name, part in columns.items())
     jacobian = torch.empty(len(x), len(outputs), width, dtype=dtype, device=x.device)
     chunk = max(1, min(64, _MAX_VMAP_ENTRIES // sum(parameter.numel() for parameter in chosen.values())))
     for rows, block in zip(x.split(chunk), jacobian.split(chunk), strict=True):
@@ -254,5 +266,8 @@ def _jacobian(
                 gradients_of = looped
                 gradients = looped(rows, index)
             parts = [g.reshape(len(rows), -1)[:, part] for g, part in zip(gradients, columns.values(), strict=True)]
-            block[:, position] = torch.cat(parts, dim=1)
+            # Both parts of a complex weight are weights.
+            block[:, position] = torch.cat(
+                [torch.view_as_real(p.resolve_conj()).flatten(1) if p.is_complex() else p for p in parts], dim=1
+            )
     return jacobian

@@ -1,6 +1,7 @@
-"""Eq. 7 as a module: f(x; θ₀) + J(x)(θ − θ₀), with θ the module's own parameters.
+"""The linearised network of Eq. 7, f(x; θ₀) + J(x)(θ − θ₀), computed by forward-mode derivatives (JVPs).
 
-The output is differentiable in θ, so any loss and any optimizer can train it, weight decay and penalties included.
+The model itself is run, with other tensors in the place of its weights for as long as that takes. A copy would not do:
+its closures and hooks would still refer to the original.
 """
 
 import warnings
@@ -11,173 +12,217 @@ from typing import Any
 
 import torch
 import torch.autograd.forward_ad as forward_ad
-from lightning_utilities.core.apply_func import apply_to_collection
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lfp_lightning.core.kernels import differentiable
-from lfp_lightning.measure.tangent.rules import TangentRules
+from lfp_lightning.core.snapshot import Snapshot
+from lfp_lightning.core.structures import map_tensors, tensors_in
+from lfp_lightning.core.write_guard import WriteGuard
+from lfp_lightning.measure.tangent.rules import EXACT_RULES, FAST_RULES, batch_norm
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Linearisation:
-    """Rewrites ``root``, which should be a copy, so that the named submodules act as one linearised network.
+    """The weights θ and θ₀ of a linearised ``model``. Its output is differentiable in θ, so anything can train it.
 
-    Tangents are carried from each of ``networks`` to the next, and joined to the value when the last one returns.
-    Whatever the caller does after that is part of its loss. The empty name is the root itself.
+    Args:
+        model: The network at θ₀.
+        networks: The submodules that make it up, in order of use; the empty name is the model itself. Tangents are
+            carried from each to the next, and join the value when the last one returns. What follows is the loss.
+            With none, all weights are linearised from the start of a :class:`Pass` until it is told to join.
+        buffers: The names of those that a step changes, of which it keeps its own.
+        differentiates: Whether the networks take derivatives themselves.
 
-    Jᵀ can be had from the value's graph, which is the network's own fast backward pass, or from the tangent's. Only the
-    second gives the derivative by the input, as a PINN needs, so it is used for inputs that require gradients. With
-    ``through_tangent`` it is always used, and then a tangent that gets lost shows as a wrong gradient.
+    Attributes:
+        weights: θ by name. A parameter that has been frozen all along has an empty one, and the model's own serves.
+        origin: θ₀, for the others.
+        buffers: Its own, with the tangents of BatchNorm's statistics.
     """
 
-    def __init__(self, root: nn.Module, networks: Sequence[str], *, through_tangent: bool = False) -> None:
-        self.root, self.networks = root, list(networks)
-        self.origin: dict[str, Tensor] = {}
-        self.calls = 0
-        self._names = {id(parameter): name for name, parameter in root.named_parameters()}
-        self._level: ExitStack | None = None
-        self._inside = False
-        self._always_through_tangent = self._through_tangent = through_tangent
+    def __init__(
+        self, model: nn.Module, networks: Sequence[str], buffers: Sequence[str] = (), *, differentiates: bool = False
+    ) -> None:
+        self.networks, self.differentiates = list(networks), differentiates
+        self.weights = {name: nn.Parameter(p.new_empty(0), requires_grad=False) for name, p in model.named_parameters()}
+        self.origin: dict[str, nn.Parameter] = {}
+        self.buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in buffers}
+        for name, buffer in model.named_buffers():
+            if name.rpartition(".")[2] in _STATISTICS:
+                self.buffers |= {name: buffer.clone(), f"{name}_tangent": torch.zeros_like(buffer)}
+        self.follow_freezing(model)
         with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
             # torch loads its forward-mode rules on first use, with a deprecation warning about its own code.
             forward_ad.make_dual(torch.zeros(1), torch.zeros(1))
-        modules = [root.get_submodule(name) for name in networks]
-        for module in modules:
-            slots = [
-                (owner, key) for owner in module.modules() for key, p in owner._parameters.items() if p is not None
-            ]
-            vars(module)["forward"] = partial(self._forward, module.forward, slots, module is modules[-1])
-        for norm in {owner for module in modules for owner in module.modules()}:
-            if isinstance(norm, _BatchNorm) and type(norm).forward is _BatchNorm.forward and norm.track_running_stats:
-                _LinearisedStatistics(norm)
+
+    def follow_freezing(self, model: nn.Module) -> None:
+        """Train what the model trains. A parameter that has just been thawed is still at θ₀."""
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and name not in self.origin:
+                self._start(name, parameter)
+            if name in self.origin and self.weights[name].requires_grad != parameter.requires_grad:
+                self.weights[name].requires_grad = self.origin[name].requires_grad = parameter.requires_grad
+
+    def _start(self, name: str, parameter: Tensor) -> None:
+        self.origin[name] = nn.Parameter(parameter.detach().clone(), self.weights[name].requires_grad)
+        self.weights[name].data = parameter.detach().clone()
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the loss's gradient to θ's. That through the network arrives at θ₀, whose graph the value has."""
+        trained = [(self.weights[name], origin) for name, origin in self.origin.items() if origin.requires_grad]
+        loss.backward(inputs=[tensor for pair in trained for tensor in pair])
+        for weight, origin in trained:
+            if origin.grad is not None:
+                weight.grad, origin.grad = origin.grad if weight.grad is None else weight.grad + origin.grad, None
+
+    def state(self) -> dict[str, Any]:
+        tensors = {name: self.weights[name] for name in self.origin} | self.buffers
+        return {
+            "networks": self.networks,
+            "differentiates": self.differentiates,
+            "origin": self.origin,
+            "tensors": tensors,
+        }
+
+    def load(self, state: dict[str, Any], model: nn.Module) -> None:
+        own = dict(model.named_parameters()) | dict(model.named_buffers())
+        for name, origin in state["origin"].items():
+            self._start(name, origin.to(own[name]))
+        for name, stored in state["tensors"].items():
+            if name in self.origin:
+                self.weights[name].data = stored.to(own[name], copy=True)
+            # A state of the first release holds every buffer, and has no "differentiates".
+            elif name in self.buffers or (name in own and "differentiates" in state):
+                self.buffers[name] = stored.to(own[name.removesuffix("_tangent")], copy=True)
+        self.follow_freezing(model)
+
+
+class Pass(WriteGuard):
+    """One use of a linearisation. Give it to ``preserved`` as the guard, and then enter :meth:`installed`.
+
+    Jᵀ can be had from the value's graph, which is the network's own fast backward pass, or from the tangent's. Only the
+    second gives the derivative by the input, as a PINN needs, so it is used for inputs that require gradients.
+
+    Args:
+        through_tangent: Always use the second. A tangent that gets lost then shows as a wrong gradient.
+        joins_at: Says of an operation whether its arguments are the prediction, where there are no ``networks``.
+
+    Attributes:
+        joins: How often tangents have joined values.
+    """
+
+    def __init__(
+        self,
+        linearisation: Linearisation,
+        *,
+        through_tangent: bool = False,
+        joins_at: Callable[[Any], bool] | None = None,
+    ) -> None:
+        super().__init__(list(linearisation.origin.values()))
+        self._linearisation, self._joins_at = linearisation, joins_at
+        self._always_through_tangent = self._through_tangent = through_tangent
+        self._level: ExitStack | None = None
+        self._rules: dict[Callable, Callable] = {}
+        self._inside = False
+        self.joins = 0
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Call the root, or its training step, inside this."""
+    def installed(self, model: nn.Module, snapshot: Snapshot, *, linear: bool = True) -> Iterator[None]:
+        """Inside, ``model`` is its linearisation. Without ``linear`` it only has θ for weights, as its hooks need."""
+        own = self._linearisation
+        with torch._C.DisableTorchFunction():
+            self._snapshot = snapshot
+            self._names = {id(parameter): name for name, parameter in model.named_parameters() if name in own.origin}
+            self._plain: dict[int, Any] = {key: own.weights[name] for key, name in self._names.items()}
+            self._tangents: dict[int, Any] = {
+                id(buffer): tuple(own.buffers[name.replace("running_mean", f"{s}_tangent")] for s in _STATISTICS)
+                for name, buffer in own.buffers.items()
+                if name.endswith("running_mean")
+            }
+            owners: dict[str, Any] = {
+                name: model.get_submodule(name.rpartition(".")[0])._buffers for name in own.buffers
+            }
+            snapshot.substitute(self._plain)
+            for name, buffer in own.buffers.items():
+                owners[name][name.rpartition(".")[2]] = buffer
+            for name in own.networks if linear else ():
+                module = model.get_submodule(name)
+                vars(module)["forward"] = partial(self._forward, module.forward, name == own.networks[-1])
         try:
-            with differentiable(self.root):
+            with differentiable(model):
                 yield
         finally:
             self._leave_level()
+        for name in own.buffers:  # a step may have assigned a new tensor
+            own.buffers[name] = owners[name][name.rpartition(".")[2]].detach()
 
-    def _leave_level(self) -> None:
-        if self._level is not None:
-            self._level.close()
-            self._level = None
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """``function(*args)``, which runs the model: its step, or its call on some inputs."""
+        if self._linearisation.networks:
+            return function(*args)
+        self._enter_level(by_input=False)
+        self._snapshot.substitute(self._duals)
+        output = function(*args)
+        return self._join(output) if self._level is not None and self._joins_at is None else output
 
-    def _forward(
-        self, original: Callable, slots: list[tuple[nn.Module, str]], last: bool, *args: Any, **kw: Any
-    ) -> Any:
-        if self._inside:
-            return original(*args, **kw)
+    def run(self, func: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._level is None:
-            self._level = ExitStack()
-            self._level.enter_context(forward_ad.dual_level())
-            by_input = any(tensor.requires_grad for tensor in _tensors_in((args, kw)))
-            self._through_tangent = by_input or self._always_through_tangent
-        parameters: list[Any] = [owner._parameters[key] for owner, key in slots]
+            return func(*args, **kwargs)
+        if self._joins_at is not None and self._joins_at(func):
+            args, kwargs = self._join((args, kwargs))
+            return func(*args, **kwargs)
+        return self._rules.get(func, func)(*args, **kwargs)
+
+    def _batch_norm(self, fast: bool, input: Tensor, running_mean: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        return batch_norm(self._tangents.get(id(running_mean)), fast, input, running_mean, *args, **kwargs)
+
+    def _forward(self, forward: Callable, last: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return forward(*args, **kwargs)
+        if self._level is None:
+            self._enter_level(by_input=any(tensor.requires_grad for tensor in tensors_in((args, kwargs))))
         self._inside = True
+        self._snapshot.substitute(self._duals)
         try:
-            for (owner, key), parameter in zip(slots, parameters, strict=True):
-                owner._parameters[key] = self._dual(parameter)
-            with TangentRules(differentiable=self._through_tangent):
-                output = original(*args, **kw)
+            output = forward(*args, **kwargs)
         finally:
             self._inside = False
-            for (owner, key), parameter in zip(slots, parameters, strict=True):
-                owner._parameters[key] = parameter
-        if last:
-            output = apply_to_collection(output, Tensor, self._value_plus_tangent, allow_frozen=True)
-            # A loss that differentiates the output, as a PINN's does, must not meet tangents in the saved graph.
-            self._leave_level()
-            self.calls += 1
-        return output
+            self._snapshot.substitute(self._plain)
+        return self._join(output) if last else output
 
-    def _dual(self, parameter: nn.Parameter) -> Any:
-        name = self._names[id(parameter)]
-        if name not in self.origin:
-            if not parameter.requires_grad:
-                return parameter  # frozen so far, and so still at θ₀
-            self.origin[name] = parameter.detach().clone()
-        origin = self.origin[name].detach()
+    def _enter_level(self, *, by_input: bool) -> None:
+        own = self._linearisation
+        self._through_tangent = by_input or self._always_through_tangent
+        fast = not (self._through_tangent or own.differentiates)
+        self._rules = (FAST_RULES if fast else EXACT_RULES) | {F.batch_norm: partial(self._batch_norm, fast)}
+        self._level = ExitStack()
+        self._level.enter_context(forward_ad.dual_level())
+        with torch._C.DisableTorchFunction(), torch.enable_grad():
+            self._duals = {key: self._dual(own.weights[name], own.origin[name]) for key, name in self._names.items()}
+
+    def _dual(self, weight: Tensor, origin: Tensor) -> Tensor:
         if self._through_tangent:
-            return forward_ad.make_dual(origin, parameter - origin)
-        return forward_ad.make_dual(origin + (parameter - parameter.detach()), parameter.detach() - origin)
+            return forward_ad.make_dual(origin.detach(), weight - origin.detach())
+        return forward_ad.make_dual(origin, weight.detach() - origin.detach())
+
+    def _join(self, output: Any) -> Any:
+        output = map_tensors(self._value_plus_tangent, output)
+        # A loss that differentiates the output, as a PINN's does, must not meet tangents in the saved graph.
+        self._leave_level()
+        self._snapshot.substitute(self._plain)
+        self.joins += 1
+        return output
 
     def _value_plus_tangent(self, dual: Tensor) -> Tensor:
         value, tangent = forward_ad.unpack_dual(dual)
         if tangent is None:
             return dual
-        return value + (tangent if self._through_tangent else tangent.detach())
+        joined = value + (tangent if self._through_tangent else tangent.detach())
+        vars(joined).update(vars(dual))  # a subclass's attributes, such as a LabelTensor's labels
+        return joined
 
-
-def _tensors_in(structure: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    apply_to_collection(structure, Tensor, tensors.append, allow_frozen=True)
-    return tensors
-
-
-class _LinearisedStatistics:
-    """Gives a BatchNorm's running statistics their tangents.
-
-    They are averages of activations, so they move with the weights to first order. Left at θ₀, they would open a gap
-    in eval mode that the theory does not predict.
-    """
-
-    def __init__(self, norm: Any) -> None:
-        self._norm, self._original = norm, norm.forward
-        norm.register_buffer("running_mean_tangent", torch.zeros_like(norm.running_mean))
-        norm.register_buffer("running_var_tangent", torch.zeros_like(norm.running_var))
-        vars(norm)["forward"] = self
-
-    def __call__(self, x: Tensor) -> Tensor:
-        norm = self._norm
-        if norm.training:
-            output = self._original(x)
-            self._track(*forward_ad.unpack_dual(x))
-            return output
-        shape = (-1, *[1] * (x.ndim - 2))
-        mean = forward_ad.make_dual(norm.running_mean.detach(), norm.running_mean_tangent).view(shape)
-        variance = forward_ad.make_dual(norm.running_var.detach(), norm.running_var_tangent).view(shape)
-        output = (x - mean) * (variance + norm.eps).rsqrt()
-        output = output if norm.weight is None else output * norm.weight.view(shape)
-        return (output if norm.bias is None else output + norm.bias.view(shape)).to(x.dtype)
-
-    @torch.no_grad()
-    def _track(self, value: Tensor, tangent: Tensor | None) -> None:
-        if tangent is None:
-            return
-        norm, axes = self._norm, [0, *range(2, value.ndim)]
-        count = value.numel() // value.shape[1]
-        variance = 2 * ((value - value.mean(axes, keepdim=True)) * tangent).sum(axes) / (count - 1)
-        share = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
-        for running, current in ((norm.running_mean_tangent, tangent.mean(axes)), (norm.running_var_tangent, variance)):
-            running += share * (current - running)
-
-
-@contextmanager
-def outermost_calls(root: nn.Module) -> Iterator[list[tuple[str, list[Tensor]]]]:
-    """Record, in order, the outermost modules with parameters that are really called, and their tensor arguments."""
-    calls: list[tuple[str, list[Tensor]]] = []
-    depth = 0
-
-    def recorded(name: str, original: Callable, *args: Any, **kwargs: Any) -> Any:
-        nonlocal depth
-        if not depth:
-            calls.append((name, _tensors_in((args, kwargs))))
-        depth += 1
-        try:
-            return original(*args, **kwargs)
-        finally:
-            depth -= 1
-
-    holders = [(name, module) for name, module in root.named_modules() if any(True for _ in module.parameters())]
-    own = [vars(module).get("forward") for _, module in holders]
-    try:
-        for name, module in holders:
-            vars(module)["forward"] = partial(recorded, name, module.forward)
-        yield calls
-    finally:
-        for (_, module), forward in zip(holders, own, strict=True):
-            del vars(module)["forward"]
-            vars(module).update({} if forward is None else {"forward": forward})
+    def _leave_level(self) -> None:
+        if self._level is not None:
+            self._level.close()
+            self._level, self._duals = None, {}

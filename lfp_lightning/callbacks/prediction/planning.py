@@ -1,0 +1,155 @@
+"""Choosing what to linearise in anyone's module, and proving the choice by a dry run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+
+from lfp_lightning.callbacks.prediction.objective import Objective, agree, gradients
+from lfp_lightning.callbacks.prediction.precision import is_low_precision, training_context
+from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.structures import tensors_in
+from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
+from lfp_lightning.observing import graph
+from lfp_lightning.observing.finding import check
+from lfp_lightning.observing.recording import Call, Operation, call_site
+from lfp_lightning.observing.replaying import Replay, rehearsal, replay
+
+NO_TWIN = "Remove LFPPrediction to save its cost; the other diagnostics do not need a twin."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arguments of a ``Linearisation``, and the operation at which it ends if it is not made of modules."""
+
+    networks: list[str]
+    buffers: list[str]
+    differentiates: bool
+    joins_at: Callable[[Any], bool] | None = None
+
+    def linearise(self, model: nn.Module) -> Linearisation:
+        return Linearisation(model, self.networks, self.buffers, differentiates=self.differentiates)
+
+
+def check_optimisation(trainer: pl.Trainer) -> None:
+    if not trainer.lightning_module.automatic_optimization:
+        raise NotApplicableError(f"The prediction cannot follow manual optimisation. {NO_TWIN}")
+    if isinstance(trainer.optimizers[0], torch.optim.LBFGS):
+        raise NotApplicableError(f"The prediction cannot follow L-BFGS, which takes many losses in a step. {NO_TWIN}")
+    if type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
+        raise NotApplicableError(f"The module has no optimizer to follow. {NO_TWIN}")
+
+
+def name_of(network: nn.Module | str, model: nn.Module) -> str:
+    for name, module in model.named_modules(remove_duplicate=False):
+        if module is network or name == network:
+            return name
+    children = [name for name, _ in model.named_children()]
+    raise UsageError(f"network must be a submodule of the model, or the name of one, such as {children}.")
+
+
+def plan_twin(trainer: pl.Trainer, objective: Objective, batch: Any, network: str | None) -> Plan:
+    """The first way of linearising the network, never the loss, that has the network's own gradient at θ₀.
+
+    One that loses a path from the weights to the loss has another.
+
+    Raises:
+        NotApplicableError: If there is none.
+        UsageError: If the step never calls the ``network`` that the user named.
+    """
+    model = trainer.lightning_module
+    weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    changed: list[str] = []
+
+    def step(model: nn.Module, batch: Any) -> Tensor | None:
+        before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        with training_context(trainer):
+            loss = objective(model, batch)
+        changed.extend(
+            name for name, buffer in model.named_buffers() if not torch.equal(buffer, before.get(name, buffer))
+        )
+        return loss
+
+    with _training(model), differentiable(model):
+        run = replay(model, batch, step=step)
+        if run.loss is None or not weights:
+            raise NotApplicableError(f"The first training step gave no loss, or no weight is trained. {NO_TWIN}")
+        plans = list(_plans(model, run, changed, network))
+        expected = gradients(run.loss, list(weights.values()))
+        del run
+        cause = "the loss uses the network's weights or activations in more places than its last output"
+        for plan in plans:
+            linearisation = plan.linearise(model)
+            dry_run = Pass(linearisation, through_tangent=True, joins_at=plan.joins_at)
+            try:
+                with rehearsal(model, dry_run) as snapshot, dry_run.installed(model, snapshot):
+                    with borrowed_randomness(0, trainer.strategy.root_device, snapshot.generators):
+                        loss = dry_run.call(partial(step, model), batch)
+                    found = gradients(loss, [linearisation.weights[name] for name in weights])
+            except (RuntimeError, TypeError, NotImplementedError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                cause = f"a layer has no forward-mode derivative ({type(error).__name__}: {str(error).strip()})"
+                continue
+            if network is not None and not dry_run.joins:
+                raise UsageError(f"training_step never calls {network or 'forward'!r}. Leave out network=.")
+            check_writes(dry_run)
+            if dry_run.joins and agree(found, expected, low_precision=is_low_precision(trainer)):
+                return plan
+    raise NotApplicableError(f"The network cannot be linearised: {cause}. {NO_TWIN}")
+
+
+def check_writes(finished: Pass) -> None:
+    if any(isinstance(tensor, nn.Parameter) for tensor in finished.written):
+        raise NotApplicableError(f"The training step writes into weights, which a twin cannot follow. {NO_TWIN}")
+
+
+@contextmanager
+def _training(model: nn.Module) -> Iterator[None]:
+    with rehearsal(model, hooks=False), torch.enable_grad():
+        for module in model.modules():
+            vars(module)["training"] = True
+        yield
+
+
+def _plans(model: nn.Module, run: Replay, buffers: list[str], network: str | None) -> Iterator[Plan]:
+    recorder = run.recorder
+    make = partial(Plan, buffers=buffers, differentiates=recorder.differentiates)
+    if network is not None:
+        yield make([network])
+        return
+    origins = [run.candidates[key].origin for key in check(run.loss, run.candidates)]
+    operations = [origin for origin in origins if isinstance(origin, Operation)]
+    calls = _network_calls(recorder.calls, operations, set(graph.ancestors([run.loss.grad_fn])))  # type: ignore[union-attr]
+    # In order of last use.
+    networks = list(dict.fromkeys(call.name for call in reversed(calls)))[::-1]
+    inside = {id(parameter) for name in networks for parameter in model.get_submodule(name).parameters()}
+    # A weight outside the modules may belong to the loss, but not to a prediction or to the network's input.
+    feeding = [c.node for c in run.candidates.values() if c.origin in operations]
+    feeding += [tensor.grad_fn for call in calls for tensor in call.inputs]
+    if networks and all(id(node.variable) in inside for node in graph.ancestors(feeding) if graph.is_weight(node)):
+        yield make(networks)
+    if len(operations) == 1:
+        yield make([], joins_at=partial(_is_operation, operations[0].function, operations[0].site))
+
+
+def _is_operation(function: Callable, site: Any, func: Callable) -> bool:
+    return func is function and call_site() == site
+
+
+def _network_calls(calls: list[Call], terms: list[Operation], below_loss: set[Any]) -> list[Call]:
+    """The outermost calls that compute no part of the loss, as a Hugging Face model does when it is given labels."""
+    found = []
+    for call in calls:
+        outputs = [tensor for tensor in tensors_in(call.output) if tensor.grad_fn in below_loss]
+        returns_a_loss = any(tensor.ndim == 0 for tensor in outputs) and any(map(Tensor.dim, call.inputs))
+        holds_loss = returns_a_loss or any(operation.order in call.span for operation in terms)
+        found += _network_calls(call.inner, terms, below_loss) if holds_loss else [call]
+    return found
