@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.devices import in_float64
 from lfp_lightning.core.unpacking import output_tensor
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.linear.choice import MIN_WIDTH as MIN_WIDTH_FOR_THEORY
@@ -51,7 +52,7 @@ class LinearModel:
         if not trained:
             raise ValueError("The model has no parameter that requires gradients, so there is nothing to forecast.")
         self._like = trained[0]
-        self.weight_norm = float(torch.stack([parameter.double().norm() for parameter in trained]).norm())
+        self.weight_norm = float(torch.stack([in_float64(parameter).norm() for parameter in trained]).norm())
 
     def initial(self, x: Tensor) -> Tensor:
         """``f₀(x)``, of shape ``(n, outputs)``, in float64 on the CPU."""
@@ -59,7 +60,7 @@ class LinearModel:
             parts = [
                 self._call(self._model, rows).reshape(len(rows), -1) for rows in self._cast(x).split(_ROWS_PER_PASS)
             ]
-        return torch.cat(parts).double().cpu()
+        return torch.cat(parts).cpu().double()
 
     def gram(self, x: Tensor, centres: Tensor | None = None) -> Tensor:
         if self._kernel is not None:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from lfp_lightning.core.devices import in_float64
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.theory.kernel import Kernel
 
@@ -24,7 +25,7 @@ def closed_form_kernel(model: nn.Module, x: Tensor, *, rotation: bool = True, an
         raise NotApplicableError(f"{type(model).__name__} has no closed-form kernel; TwoLayerNet has.")
     if (width := getattr(model, "width", MIN_WIDTH)) < MIN_WIDTH and not any_width:
         raise NotApplicableError(f"The closed form is for infinite width, and {width} neurons are far from that.")
-    points = x.reshape(len(x), -1).double()
+    points = in_float64(x.reshape(len(x), -1))
     try:
         kernel: Kernel = offer(rotation)
         getattr(model, "check_initial_weights", lambda: None)()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.calling import ROWS_PER_CALL, Forward, call_model, like_model
+from lfp_lightning.core.devices import in_float64
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.theory.kernel import Kernel
@@ -47,9 +48,9 @@ class LinearModel:
         return call_model(model, x, self._forward)
 
     def initial(self, x: Tensor) -> Tensor:
-        """f₀(x), shaped like the network's output, in float64."""
+        """f₀(x), shaped like the network's output, in float64: on the CPU where the model's device has none."""
         with torch.no_grad(), with_tensors_of(self.model, self.weights):
-            return torch.cat([self._call(self.model, rows) for rows in x.split(4 * ROWS_PER_CALL)]).double()
+            return in_float64(torch.cat([self._call(self.model, rows) for rows in x.split(4 * ROWS_PER_CALL)]))
 
     def gram(self, x: Tensor, centres: Tensor | None = None) -> Tensor:
         """K(x, centres), by default K(x, x), in float64 on the CPU."""

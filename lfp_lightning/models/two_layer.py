@@ -10,6 +10,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lfp_lightning.core.batches import sample, seeded_rows
+from lfp_lightning.core.devices import in_float64
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.linear.choice import closed_form_kernel
 from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, LayerChain
@@ -201,7 +202,7 @@ class TwoLayerNet(SupervisedModule):
         curvature would make it diverge.
         """
         try:
-            points = as_points(x[seeded_rows(len(x), _CLOSED_FORM_POINTS)])
+            points = as_points(in_float64(x[seeded_rows(len(x), _CLOSED_FORM_POINTS)]))
             kernel = closed_form_kernel(self, points)
             product, diagonal = kernel.product(points, points), kernel.diagonal(points)
         except NotApplicableError:

@@ -10,7 +10,8 @@ from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.prediction.objective import Objective, gradients, shard_weight
 from lfp_lightning.callbacks.prediction.row_index import RowIndex
 from lfp_lightning.callbacks.probe import Probe
-from lfp_lightning.core.calling import call_model, like_model, overrides
+from lfp_lightning.core.calling import call_model, device_of, like_model, overrides
+from lfp_lightning.core.devices import float64_device, in_float64
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.structures import map_tensors
 from lfp_lightning.linear.choice import closed_form_kernel
@@ -32,8 +33,8 @@ class ClosedForm:
         assert linear.kernel is not None
         self._linear, self._x = linear, x
         initial = linear.initial(x).reshape(len(x), -1)
-        residual = torch.zeros_like(initial) if y is None else y.reshape(initial.shape) - initial
-        self._descent = KernelDescent(linear.kernel, x.reshape(len(x), -1), residual)
+        residual = torch.zeros_like(initial) if y is None else y.reshape(initial.shape).to(initial.device) - initial
+        self._descent = KernelDescent(linear.kernel, _as_rows(x), residual)
 
     @classmethod
     def from_state(cls, state: dict[str, Any], model: Any, rotation: bool) -> "ClosedForm":
@@ -45,7 +46,7 @@ class ClosedForm:
 
     def predict(self, x: Tensor) -> Tensor:
         x = like_model(x, self._linear.model)
-        return self._linear.output(x, lambda rows: self._descent.displacement(rows.reshape(len(rows), -1)))
+        return self._linear.output(x, lambda rows: self._descent.displacement(_as_rows(rows)))
 
     def state(self) -> dict[str, Any]:
         return {"initial": self._linear.weights, "x": self._x, "descent": self._descent.state_dict()}
@@ -144,7 +145,11 @@ class TrainedClosedForm(ClosedForm):
         # A second `fit` builds a new optimizer, which has forgotten its momentum.
         descent = state["descent"] if self._trainer.optimizers[0].state else {"alpha": state["descent"]["alpha"]}
         self._descent.load_state_dict(descent)
-        self._strayed = state["strayed"].to(self._x.device)
+        self._strayed = state["strayed"].to(float64_device(self._x.device))
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return in_float64(x.reshape(len(x), -1))
 
 
 def _plain_sgd_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -179,11 +184,17 @@ def _loss_scale(model: nn.Module, objective: Objective, batch: Any) -> float:
 
     It is judged by gradients in float64, on two batch sizes, so that a small penalty or a sum over the batch shows.
     """
-    whole = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, batch)
-    weights = [nn.Parameter(parameter.detach().double()) for parameter in model.parameters()]
+    device = float64_device(device_of(model))
+
+    def doubled(tensor: Tensor) -> Tensor:
+        return in_float64(tensor) if tensor.is_floating_point() else tensor.to(device)
+
+    whole = map_tensors(doubled, batch)
+    weights = [nn.Parameter(doubled(parameter.detach())) for parameter in model.parameters()]
     found, squared = [], []
     with torch.enable_grad(), rehearsal(model, hooks=False) as snapshot:
         snapshot.substitute(dict(zip(map(id, model.parameters()), weights, strict=True)))
+        snapshot.substitute({id(buffer): buffer.to(device) for buffer in model.buffers()})
         for part in (whole, map_tensors(lambda tensor: tensor[::2] if tensor.ndim else tensor, whole)):
             x, y = objective.split(part)
             output = call_model(model, x)

@@ -25,6 +25,8 @@ def _nested(optimizer: Any) -> list[Any]:
 
 def _copied(optimizer: Any, counterparts: dict[int, Tensor]) -> Any:
     """``deepcopy`` alone would lose a subclass's attributes, and keep wrappers of ``step`` that call the original."""
+    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+        return _unsharded(optimizer, counterparts)
     originals = _nested(optimizer)
     memo: dict[int, Any] = counterparts | {id(original): object.__new__(type(original)) for original in originals}
     for original in originals:
@@ -34,6 +36,12 @@ def _copied(optimizer: Any, counterparts: dict[int, Tensor]) -> Any:
             elif name != "step":
                 vars(memo[id(original)])[name] = copy.deepcopy(value, memo)
     return memo[id(optimizer)]
+
+
+def _unsharded(optimizer: Any, counterparts: dict[int, Tensor]) -> Any:
+    """The optimizer that ZeRO shards. Each rank steps the whole twin, so that it never has to wait for another."""
+    groups = [group | {"params": [counterparts[id(p)] for p in group["params"]]} for group in optimizer.param_groups]
+    return type(optimizer.optim)(groups, **optimizer._optim_defaults)
 
 
 class OptimizerCopy:
@@ -92,7 +100,7 @@ class OptimizerCopy:
 
     def load(self, state: dict[str, Any]) -> None:
         # A second `fit` builds a new optimizer, and then the twin's starts afresh too.
-        if self.followed.state:
+        if getattr(self.followed, "optim", self.followed).state:
             loaded = self.optimizer.state_dict() | {"state": copy.deepcopy(state["optimizer"])}
             for group, numbers in zip(loaded["param_groups"], state.get("groups", ()), strict=False):
                 group.update(

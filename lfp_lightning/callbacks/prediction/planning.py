@@ -16,6 +16,7 @@ from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import tensors_in
+from lfp_lightning.measure.tangent.attention import with_the_runs_masks
 from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
 from lfp_lightning.observing import graph
 from lfp_lightning.observing.finding import check
@@ -77,7 +78,8 @@ def plan_twin(trainer: pl.Trainer, objective: Objective, batch: Any, network: st
         )
         return loss
 
-    with _training(model), differentiable(model):
+    _check_layers(trainer)
+    with _training(model), with_the_runs_masks(), differentiable(model):
         run = replay(model, batch, step=step)
         if run.loss is None or not weights:
             raise NotApplicableError(f"The first training step gave no loss, or no weight is trained. {NO_TWIN}")
@@ -104,6 +106,22 @@ def plan_twin(trainer: pl.Trainer, objective: Objective, batch: Any, network: st
             if dry_run.joins and agree(found, expected, low_precision=is_low_precision(trainer)):
                 return plan
     raise NotApplicableError(f"The network cannot be linearised: {cause}. {NO_TWIN}")
+
+
+def _check_layers(trainer: pl.Trainer) -> None:
+    for name, layer in trainer.lightning_module.named_modules():
+        if isinstance(layer, nn.SyncBatchNorm) and trainer.world_size > 1:
+            # A twin that failed on one rank would leave the others waiting in that layer, and the run with them.
+            raise NotApplicableError(
+                f"{name} is a SyncBatchNorm, in which a twin would have to wait for the other ranks. Pass "
+                "sync_batchnorm=False to have the prediction."
+            )
+        drops = isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1
+        if drops and torch.backends.cudnn.is_acceptable(next(layer.parameters())):
+            raise NotApplicableError(
+                f"cuDNN draws the dropout of {name} from a state of its own, so a twin cannot drop the same units. "
+                "Set its dropout to 0, or torch.backends.cudnn.enabled = False, to have the prediction."
+            )
 
 
 def check_writes(finished: Pass) -> None:

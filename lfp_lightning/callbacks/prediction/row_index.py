@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.devices import in_float64
+
 _ODD_MULTIPLIER = -0x61C8864680B583EB  # 2⁶⁴ divided by the golden ratio, as a signed integer
 
 
 def _hash(x: Tensor, y: Tensor) -> Tensor:
     """64 bits for each row, in integer arithmetic, so that a row's hash does not depend on its batch."""
-    bits = torch.cat([x.reshape(len(x), -1).double(), y.reshape(len(y), -1).double()], dim=1).view(torch.int64)
+    bits = torch.cat([in_float64(part.reshape(len(x), -1)) for part in (x, y)], dim=1).view(torch.int64)
     bits = bits + torch.arange(bits.shape[1], device=bits.device) * _ODD_MULTIPLIER
     for _ in range(2):
         bits = (bits ^ (bits >> 31)) * _ODD_MULTIPLIER

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lfp_lightning.core.devices import in_float64
 from lfp_lightning.measure.jacobians.chain import LayerChain, as_dense
 from lfp_lightning.measure.jacobians.growth import Growth
 from lfp_lightning.measure.jacobians.jacobian import output_and_slope
@@ -22,7 +23,7 @@ def dense_top_growth(chain: LayerChain, block: Tensor, dtype: torch.dtype) -> Gr
     sizes_fit = chain.start.ndim == 2 and [layer.weight.shape[1] for layer in layers] == widths[:-1]
     if len(layers) < len(chain.layers) or not sizes_fit:
         return None
-    state, tangent, by_layer = chain.start.to(dtype), F.normalize(block[:, 0]).to(dtype), []
+    state, tangent, by_layer = chain.start.to(dtype), F.normalize(block[:, 0]).to(dtype).to(chain.start.device), []
     for first in range(0, len(layers), _RENORMALISE_EVERY):
         norms = []
         for layer in layers[first : first + _RENORMALISE_EVERY]:
@@ -34,7 +35,7 @@ def dense_top_growth(chain: LayerChain, block: Tensor, dtype: torch.dtype) -> Gr
         if not (lengths.min() > _SHORTEST and lengths.max() < _LONGEST):
             return None
         tangent /= norms[-1][:, None]
-        logs = lengths[:-1].double().log()
+        logs = in_float64(lengths[:-1]).log()
         by_layer.append(logs.diff(dim=0, prepend=torch.zeros_like(logs[:1])))
     growth = torch.cat(by_layer).T
     return Growth(growth.sum(1, keepdim=True), growth, torch.ones_like(growth[:, 0], dtype=torch.bool))

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lfp_lightning.core.devices import has_float64, in_float64
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.measure.jacobians.chain import Dense, Layer, LayerChain, apply_layer, as_dense
 from lfp_lightning.measure.jacobians.precision import Precision
@@ -76,7 +77,24 @@ class AutogradJacobian:
             return _gradient(self._output, self._input, cotangent, create_graph=True), cotangent
 
 
-Jacobian = DenseJacobian | AutogradJacobian
+class HostJacobian:
+    """A Jacobian on a device with no float64, for blocks that are kept and orthonormalised on the CPU."""
+
+    def __init__(self, inner: DenseJacobian | AutogradJacobian) -> None:
+        self._inner, self.output = inner, inner.output
+
+    def push(self, block: Tensor) -> Tensor:
+        return self._inner.push(block.to(self.output.dtype).to(self.output.device)).cpu()
+
+    def pull(self, block: Tensor) -> Tensor:
+        return self._inner.pull(block.to(self.output.dtype).to(self.output.device)).cpu()
+
+    def grading(self) -> Tensor | float:
+        grading = self._inner.grading()
+        return grading.cpu() if isinstance(grading, Tensor) else grading
+
+
+Jacobian = DenseJacobian | AutogradJacobian | HostJacobian
 
 
 def jacobians(chain: LayerChain, dtype: torch.dtype) -> Iterator[Jacobian]:
@@ -99,7 +117,7 @@ def jacobians(chain: LayerChain, dtype: torch.dtype) -> Iterator[Jacobian]:
             raise FloatingPointError(
                 f"The output of layer {name} is not finite: the weights or inputs hold NaN, or the network overflows."
             )
-        yield jacobian
+        yield jacobian if has_float64(state.device) else HostJacobian(jacobian)
 
 
 def output_and_slope(activation: Layer, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,7 +169,8 @@ def _within_range(state: Tensor, set_aside: Tensor | None, layer: Layer) -> tupl
 
 
 def _scaled(state: Tensor, exponent: Tensor) -> Tensor:
-    return (_rows(state) * exponent.double().exp2()[:, None]).to(state.dtype).view(state.shape)
+    scaled = in_float64(_rows(state)) * in_float64(exponent).exp2()[:, None]
+    return scaled.to(state.dtype).to(state.device).view(state.shape)
 
 
 def _rows(state: Tensor) -> Tensor:

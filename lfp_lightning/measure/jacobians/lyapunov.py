@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.devices import float64_device, has_float64
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.untouched import untouched
@@ -227,13 +228,15 @@ def random_block(rows: range, seed: int, device: torch.device, p: int, size: int
 def _precision(chain: LayerChain, k: int) -> torch.dtype:
     if not chain.castable:
         return chain.start.dtype
+    if not has_float64(chain.start.device):
+        return torch.float32
     double = k > 1 or any(tensor.dtype == torch.float64 for tensor in (chain.start, *chain.weights))
     return torch.float64 if double else torch.float32
 
 
 def _growth(chain: LayerChain, k: int, method: str, seed: int, offset: int) -> list[Tensor]:
     size, dtype = chain.start[0].numel(), _precision(chain, k)
-    draw = partial(random_block, range(offset, offset + len(chain.start)), seed, chain.start.device)
+    draw = partial(random_block, range(offset, offset + len(chain.start)), seed, float64_device(chain.start.device))
     if method == "qr":
         block = draw(k, size)
         shortcut = dense_top_growth(chain, block, dtype) if k == 1 else None

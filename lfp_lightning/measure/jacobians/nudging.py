@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.devices import in_float64
 from lfp_lightning.core.errors import NotApplicableError
 
 
@@ -52,7 +53,7 @@ def close(first: Tensor, second: Tensor) -> bool:
         return False
     if torch.equal(first, second):
         return True
-    first, second = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
+    first, second = in_float64(first).nan_to_num(0, 0, 0), in_float64(second).nan_to_num(0, 0, 0)
     return bool((first - second).norm() <= 1e-5 * first.norm())
 
 

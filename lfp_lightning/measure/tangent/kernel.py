@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.calling import Forward
+from lfp_lightning.core.devices import float64_device, has_float64
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.snapshot import Snapshot
@@ -44,7 +45,7 @@ def tangent_kernel(
         forward: ``(model, x) -> output``, where that is not ``model(x)``.
         per_output: Return the whole kernel, ``(n, outputs, m, outputs)``, and not its mean over equal outputs.
         dtype: The precision of the sums; by default the parameters', and at least float32. With float64, a float32
-            model's small eigenvalues are resolved too.
+            model's small eigenvalues are resolved too; on a device that has none, the kernel is then on the CPU.
 
     Returns:
         A tensor of shape ``(n, m)``, or as ``per_output`` says.
@@ -61,7 +62,9 @@ def tangent_kernel(
     with torch.inference_mode(False), torch.enable_grad(), differentiable(model), untouched(model) as snapshot:
         points = torch.cat([x] if x2 is None else [x, x2]).detach()
         layers, outputs = _factorising_layers(network, points[:3])
-        gram = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, points.device)
+        device = float64_device(points.device) if dtype == torch.float64 else points.device
+        gram = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, device)
+        dtype = dtype if has_float64(points.device) else torch.float32
         factors = _collect_factors(network, layers, points)
         for layer, (inputs, derivatives) in factors.items():
             gram.add_linear(layer, inputs, derivatives)
@@ -100,7 +103,7 @@ class _Gram:
 
     def _products(self, features: Tensor) -> Tensor:
         """From features ``(points, copies, size)`` to ``(n, copies, m, copies)``."""
-        features = features.to(self._sum.dtype)
+        features = features.to(self._sum.device).to(self._sum.dtype)
         left, right = features[: self._n], features[self._start :]
         rows, shape = left.flatten(0, 1), (*left.shape[:2], *right.shape[:2])
         if not self._start and min(rows.shape) >= _MIN_SIDE_FOR_SYMMETRY:

@@ -19,6 +19,7 @@ from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.structures import map_tensors, tensors_in
 from lfp_lightning.core.write_guard import WriteGuard
+from lfp_lightning.measure.tangent.attention import with_the_runs_masks
 from lfp_lightning.measure.tangent.rules import EXACT_RULES, FAST_RULES, batch_norm
 
 _STATISTICS = ("running_mean", "running_var")
@@ -150,7 +151,7 @@ class Pass(WriteGuard):
                 module = model.get_submodule(name)
                 vars(module)["forward"] = partial(self._forward, module.forward, name == own.networks[-1])
         try:
-            with differentiable(model):
+            with with_the_runs_masks(), differentiable(model):
                 yield
         finally:
             self._leave_level()

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 
+from lfp_lightning.measure.tangent.recurrent import RECURRENT_RULES
+
 Pair = tuple[Any, Any]
 
 
@@ -111,7 +113,7 @@ def batch_norm(
     return make_dual(value, tangent) if fast else value
 
 
-EXACT_RULES: dict[Callable, Callable] = {torch._weight_norm: _weight_norm}
+EXACT_RULES: dict[Callable, Callable] = {torch._weight_norm: _weight_norm, **RECURRENT_RULES}
 # Their tangents cannot be differentiated, and are missing from a derivative that the model takes itself.
 FAST_RULES: dict[Callable, Callable] = {
     **EXACT_RULES,
