@@ -1,20 +1,39 @@
 """The points, the loss and the optimizer's settings, taken from whatever the user has."""
 
 import math
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args, runtime_checkable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lfp_lightning.core.batches import count_rows, sample, seeded_rows
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.unpacking import Unpack, split_batch
-from lfp_lightning.data.base import SupervisedData
-from lfp_lightning.models.base import SupervisedModule
 
 Loss = Literal["half_squared", "mse", "cross_entropy"]
 
 SHOWN_POINTS = 400
+
+
+@runtime_checkable
+class SupervisedData(Protocol):
+    """A data module that gives a split's points as tensors, as ours do."""
+
+    def points(self, split: Any) -> tuple[Tensor, Tensor]: ...
+    def load(self) -> Any: ...
+
+
+@runtime_checkable
+class SupervisedModule(Protocol):
+    """A model that names its loss and its optimizer's settings, as ours do."""
+
+    task: str
+    optimizer: str
+    lr: float | None
+    momentum: float
+    nesterov: bool
+    weight_decay: float
 
 
 class TrainingSet(NamedTuple):
@@ -42,7 +61,7 @@ def training_set(data: Any, size: int, unpack: Unpack | None) -> TrainingSet:
     else:
         (x, y), total = sample(data, size, unpack), count_rows(data)
     if y is None:
-        raise ValueError("A forecast needs targets, and the data has none. Pass (x, y), or unpack=batch -> (x, y).")
+        raise UsageError("A forecast needs targets, and the data has none. Pass (x, y), or unpack=batch -> (x, y).")
     x = x[:, None] if x.ndim == 1 and x.is_floating_point() else x
     return TrainingSet(
         x.detach().cpu(), y.detach().cpu(), len(x) if total is None and len(x) < size else total, batch_size
@@ -61,7 +80,7 @@ def held_out_set(data: Any) -> tuple[Tensor, Tensor] | None:
 def choose_loss(model: nn.Module, y: Tensor, loss: Loss | None, notes: list[str]) -> Loss:
     if loss is not None:
         if loss not in get_args(Loss):
-            raise ValueError(f"loss must be one of {get_args(Loss)}, not {loss!r}.")
+            raise UsageError(f"loss must be one of {get_args(Loss)}, not {loss!r}.")
         return loss
     if isinstance(model, SupervisedModule):
         return "cross_entropy" if model.task == "classification" else "half_squared"
@@ -76,13 +95,13 @@ def target_values(y: Tensor, outputs: int, loss: Loss) -> Tensor:
     values = y.reshape(len(y), -1).double()
     if loss == "cross_entropy" and values.shape[1] == 1:
         if not ((values >= 0) & (values < max(outputs, 2)) & (values == values.round())).all():
-            raise ValueError(
+            raise UsageError(
                 f"A classifier with {outputs} outputs needs labels from 0 to {max(outputs, 2) - 1}, and these run from "
                 f"{values.min():g} to {values.max():g}. Change the outputs, or pass loss= for a regression."
             )
         return values if outputs == 1 else F.one_hot(values[:, 0].long(), outputs).double()
     if values.shape[1] != outputs:
-        raise ValueError(f"The model has {outputs} outputs, and the targets have {values.shape[1]} columns.")
+        raise UsageError(f"The model has {outputs} outputs, and the targets have {values.shape[1]} columns.")
     return values
 
 
@@ -103,7 +122,7 @@ def optimizer_settings(
         if model.weight_decay:
             notes.append(f"The model's weight decay of {model.weight_decay:g} is left out.")
     if lr is not None and not 0 < lr < math.inf:
-        raise ValueError(f"lr must be a positive number, but is {lr}.")
+        raise UsageError(f"lr must be a positive number, but is {lr}.")
     if momentum is not None and not 0 <= momentum < 1:
-        raise ValueError(f"momentum must be at least 0 and below 1, but is {momentum}.")
+        raise UsageError(f"momentum must be at least 0 and below 1, but is {momentum}.")
     return lr, momentum or 0.0, bool(nesterov and momentum)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from lfp_lightning.forecast.course import Course
 from lfp_lightning.forecast.inputs import TrainingSet
+from lfp_lightning.linear.solvers import Solver
 
 _FAR_FROM_ORIGIN = 5
 _LAZY_WEIGHT_CHANGE = 0.1
@@ -47,12 +47,12 @@ def misfit_notes(end: Tensor, target: Tensor) -> list[str]:
     ]
 
 
-def weight_change_notes(course: Course, gram: Tensor, weight_norm: float, steps: list[int | None]) -> list[str]:
+def weight_change_notes(solver: Solver, gram: Tensor, weight_norm: float, steps: list[int | None]) -> list[str]:
     """The linear model's own weights move by ``√(αᵀKα)``, which shows when it has outrun its assumption."""
     last = max((step for step in steps if step), default=None)
     if last is None:
         return []
-    alpha = course.alpha(last)
+    alpha = solver.alpha(last)
     change = float((alpha * (gram @ alpha)).sum().clamp(min=0).sqrt())
     if not change > _LAZY_WEIGHT_CHANGE * weight_norm > 0:
         return []

@@ -1,15 +1,16 @@
 """From a model and its data to a forecast."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.core.calling import Forward
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.unpacking import Unpack
-from lfp_lightning.forecast.course import Course, CrossEntropyCourse, Descent, SquaredCourse
 from lfp_lightning.forecast.inputs import (
     Loss,
     choose_loss,
@@ -18,15 +19,18 @@ from lfp_lightning.forecast.inputs import (
     target_values,
     training_set,
 )
-from lfp_lightning.forecast.linear_model import LinearModel, Method, closed_form_kernel
 from lfp_lightning.forecast.notes import data_notes, kernel_notes, misfit_notes, weight_change_notes
 from lfp_lightning.forecast.result import Forecast
+from lfp_lightning.linear.choice import closed_form_kernel
+from lfp_lightning.linear.model import LinearModel
+from lfp_lightning.linear.solvers import CrossEntropySolver, Descent, Solver, SquaredLossSolver
 from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, TargetSpectrum
-from lfp_lightning.measure.tangent.kernel import Forward
-from lfp_lightning.models.two_layer import TwoLayerNet
 from lfp_lightning.theory.flow import require_memory_for
+from lfp_lightning.theory.kernel import Kernel
 from lfp_lightning.theory.modes import Modes, largest_stable_lr
 from lfp_lightning.theory.products import StoredProduct, largest_eigenvalue
+
+Method = Literal["auto", "lfp", "empirical"]
 
 _SQUARED_HORIZON = 10**9
 _CROSS_ENTROPY_HORIZON = 2000
@@ -77,8 +81,12 @@ def forecast(
         unpack: ``batch -> (x, y)``, for unusual batches.
         forward: ``(model, x) -> output``, where that is not ``model(x)``.
 
+    Returns:
+        A :class:`Forecast`, which prints as a table.
+
     Example:
         >>> from lfp_lightning.data import SyntheticData
+        >>> from lfp_lightning.models import TwoLayerNet
         >>> result = forecast(TwoLayerNet(), SyntheticData())
         >>> result.labels, result.steps
         (['1', '5'], [27, 1197])
@@ -89,47 +97,52 @@ def forecast(
     points = training_set(data, max_points, unpack)
     loss = choose_loss(model, points.y, loss, notes)
     held_out = held_out_set(data)
-    kernel, reason = closed_form_kernel(
-        model, points.x if held_out is None else torch.cat([points.x, held_out[0]]), method
-    )
+    inputs = points.x if held_out is None else torch.cat([points.x, held_out[0]])
+    kernel, reason = _choose_kernel(model, inputs, method, forward)
     linear = LinearModel(model, forward, kernel)
-    outputs = linear.initial(points.x[:2]).shape[1]
+    outputs = linear.initial(points.x[:2])[0].numel()
     rows = seeded_rows(len(points.x), max_points if kernel else max_points // outputs)
     if len(rows) < 2:
-        raise ValueError(f"A forecast needs two points or more, so at least {2 * outputs} for max_points.")
+        raise UsageError(f"A forecast needs two points or more, so at least {2 * outputs} for max_points.")
     x, target = points.x[rows], target_values(points.y[rows], outputs, loss)
     wanted = getattr(data, "frequencies", None) if frequencies is None else frequencies
     spectrum = TargetSpectrum(x, target, basis=basis, frequencies=wanted, direction=direction)
 
-    start, gram = linear.initial(x), linear.gram(x)
+    start, gram = linear.initial(x).reshape(len(x), -1).cpu(), linear.gram(x)
     if not (start.isfinite().all() and gram.isfinite().all() and gram.any()):
-        raise ValueError(
+        raise UsageError(
             "The network's output or gradient is not finite on this data, or no weight affects the output."
         )
     weight = (2 / outputs if loss == "mse" else 1) / len(x)
     top = weight * largest_eigenvalue(StoredProduct(gram), len(gram), gram.device)
     if lr is None:
-        lr = model.stable_lr(points.x, points.batch_size) if isinstance(model, TwoLayerNet) else 1 / top
+        lr = (
+            model.stable_lr(  # type: ignore[operator]
+                points.x, points.batch_size
+            )
+            if hasattr(model, "stable_lr")
+            else 1 / top
+        )
     descent = Descent(lr, momentum, nesterov)
-    course: Course | None = None
+    solver: Solver | None = None
     if loss == "cross_entropy":
         # The curvature of cross-entropy in the logits never exceeds 1/2, or 1/4 for a single logit.
         max_lr = largest_stable_lr(top / (4 if outputs == 1 else 2), momentum, nesterov)
         max_steps = max_steps or _CROSS_ENTROPY_HORIZON
-        course = CrossEntropyCourse(gram, start, target, descent, max_steps)
+        solver = CrossEntropySolver(gram, start, target, descent, max_steps)
     else:
         max_lr, max_steps = largest_stable_lr(top, momentum, nesterov), max_steps or _SQUARED_HORIZON
         if lr < max_lr:
             modes = Modes(gram, (target - start).view(len(gram), -1), torch.full_like(gram[0], weight))
-            course = SquaredCourse(modes, start, descent)
+            solver = SquaredLossSolver(modes, start, descent)
             notes += misfit_notes(start + modes.fitted(modes.limit()).view_as(start), target)
 
     steps: list[int | None] = [None] * len(spectrum.labels)
-    if course is None:
+    if solver is None:
         notes.insert(0, f"Training diverges at this learning rate. Take one below {max_lr:.4g}, such as {1 / top:.4g}.")
     else:
-        steps = course.first_steps(spectrum.error, threshold, max_steps)
-        notes += weight_change_notes(course, gram, linear.weight_norm, steps)
+        steps = solver.first_steps(spectrum.error, threshold, max_steps)
+        notes += weight_change_notes(solver, gram, _weight_norm(model), steps)
     notes = kernel_notes(kernel is not None, reason) + notes + data_notes(points, len(x)) + spectrum.notes
     return Forecast(
         method="lfp" if kernel else "empirical",
@@ -148,15 +161,37 @@ def forecast(
         held_out=None if held_out is None else (held_out[0], target_values(held_out[1], outputs, loss)),
         _spectrum=spectrum,
         _model=linear,
-        _course=course,
+        _solver=solver,
     )
+
+
+def _choose_kernel(
+    model: nn.Module, x: Tensor, method: Method, forward: Forward | None
+) -> tuple[Kernel | None, str | None]:
+    """The closed form where it holds, or else None, with the reason if the user might have expected it."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError("The model has no parameter that requires gradients, so there is nothing to forecast.")
+    if method == "empirical" or (method == "auto" and not hasattr(model, "lfp_kernel")):
+        return None, None
+    try:
+        return closed_form_kernel(model, x, forward=forward, any_width=method == "lfp"), None
+    except NotApplicableError as error:
+        if method == "lfp":
+            raise UsageError(
+                f"method='lfp' needs a TwoLayerNet for which the theory holds. {error} Use 'auto'."
+            ) from error
+        return None, str(error)
+
+
+def _weight_norm(model: nn.Module) -> float:
+    return sum(float(p.detach().abs().square().sum()) for p in model.parameters() if p.requires_grad) ** 0.5
 
 
 def _check_options(threshold: float, method: str, max_points: int, max_steps: int | None) -> None:
     if not 0 < threshold < 1:
-        raise ValueError(f"threshold is a relative error between 0 and 1, such as 0.1, but is {threshold}.")
+        raise UsageError(f"threshold is a relative error between 0 and 1, such as 0.1, but is {threshold}.")
     if method not in get_args(Method):
-        raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")
+        raise UsageError(f"method must be one of {get_args(Method)}, not {method!r}.")
     if max_points < 2 or (max_steps is not None and max_steps < 1):
-        raise ValueError(f"max_points must be 2 or more and max_steps 1 or more, not {max_points} and {max_steps}.")
+        raise UsageError(f"max_points must be 2 or more and max_steps 1 or more, not {max_points} and {max_steps}.")
     require_memory_for(max_points)

@@ -4,15 +4,16 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.periods import period_text
-from lfp_lightning.forecast.course import Course
-from lfp_lightning.forecast.linear_model import LinearModel
+from lfp_lightning.linear.model import LinearModel
+from lfp_lightning.linear.solvers import Solver
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Forecast:
     time_unit: float | None = None
     _spectrum: TargetSpectrum
     _model: LinearModel
-    _course: Course | None
+    _solver: Solver | None
 
     @property
     def frequencies(self) -> Tensor:
@@ -78,7 +79,7 @@ class Forecast:
     @property
     def converges(self) -> bool:
         """False if the learning rate is too high, in which case there are no steps and no prediction."""
-        return self._course is not None
+        return self._solver is not None
 
     @cached_property
     def test_error(self) -> float | None:
@@ -89,32 +90,35 @@ class Forecast:
         spread = float((y - y.mean(0)).norm())
         return float((self.predict(x) - y).norm()) / spread if spread else None
 
-    def _require_course(self, steps: Sequence[int]) -> Course:
-        if self._course is None:
-            raise ValueError(f"Descent diverges at lr={self.lr:g}. Take a rate below {self.max_lr:.4g}.")
+    def _require_solver(self, steps: Sequence[int]) -> Solver:
+        if self._solver is None:
+            raise UsageError(f"Descent diverges at lr={self.lr:g}. Take a rate below {self.max_lr:.4g}.")
         if any(step < 0 or step != int(step) for step in steps):
-            raise ValueError(f"steps must be whole numbers from 0 up, not {list(steps)}.")
-        return self._course
+            raise UsageError(f"steps must be whole numbers from 0 up, not {list(steps)}.")
+        return self._solver
 
     def predict(self, x: Tensor, steps: int | None = None) -> Tensor:
         """The network's output ``(m, outputs)`` after ``steps``; by default the function that it ends at.
 
         A classifier gives probabilities, by default after ``max_steps``, since its logits never settle.
         """
-        course = self._require_course([] if steps is None else [steps])
+        solver = self._require_solver([] if steps is None else [steps])
         points = torch.as_tensor(x)
         if points.shape[1:] != self.x.shape[1:]:
             if math.prod(points.shape[1:]) != self.x[0].numel():
-                raise ValueError(
+                raise UsageError(
                     f"Expected inputs of shape (m, ...) like {tuple(self.x.shape)}, not {tuple(points.shape)}."
                 )
             points = points.reshape(-1, *self.x.shape[1:])
-        return course.readout(self._model.output(points.to(self.x.dtype), self.x, course.alpha(steps)))
+        output = self._model.output(
+            points.to(self.x.dtype), partial(self._model.displacement, self.x, solver.alpha(steps))
+        )
+        return solver.readout(output.reshape(len(points), -1).cpu())
 
     def errors(self, steps: Sequence[int]) -> Tensor:
         """The relative error of each frequency after each number of steps, ``(len(steps), K)``."""
         ordered = sorted({int(step) for step in steps})
-        outputs = self._require_course(steps).outputs(ordered)
+        outputs = self._require_solver(steps).outputs(ordered)
         by_step = dict(zip(ordered, map(self._spectrum.error, outputs), strict=True))
         return torch.stack([by_step[int(step)] for step in steps])
 

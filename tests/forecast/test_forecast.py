@@ -2,15 +2,18 @@ import json
 import math
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lfp_lightning.callbacks import LFPPrediction
 from lfp_lightning.data import ParityData, SyntheticData
 from lfp_lightning.forecast import forecast
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.models import MLP, TwoLayerNet
+from tests.callbacks.harness import make_trainer
 from tests.theory.points import relative_error
 
 X = ((torch.arange(32, dtype=torch.float64) + 0.5) / 16 - 1)[:, None] * math.pi
@@ -196,3 +199,32 @@ def test_gives_json_errors_and_a_figure():
 def test_refuses_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         forecast(**{"model": Features(), "data": (X, Y)} | options)
+
+
+@pytest.mark.parametrize("scale", [0.3, 3])
+def test_a_two_layer_networks_actual_weights_count(scale):
+    torch.manual_seed(0)
+    model, x, y = TwoLayerNet(width=1024), X.float(), Y.float()
+    drawn = forecast(model, (x, y))
+    for weight in (model.a, model.w):
+        weight.data *= scale
+    scaled = forecast(model, (x, y), lr=drawn.lr)
+    assert (drawn.method, scaled.method) == ("lfp", "empirical")
+    # The kernel is quadratic in a and w together, but for the biases' share, which is quartic.
+    assert min(scale**2, scale**4) < drawn.max_lr / scaled.max_lr < max(scale**2, scale**4)
+    assert scaled.converges == (scale < 1)
+    assert scaled.steps == forecast(model, (x, y), lr=drawn.lr, method="empirical").steps != drawn.steps
+
+
+@pytest.mark.parametrize("width", [16, 256])
+def test_the_forecast_and_the_callback_choose_alike(width):
+    prediction, data = LFPPrediction(strict=True), SyntheticData(repeats=1)
+    make_trainer([prediction], max_steps=1).fit(TwoLayerNet(width=width), data)
+    chosen = forecast(TwoLayerNet(width=width), data).method
+    assert (chosen, prediction.context["method"]) == (("lfp", "lfp") if width == 256 else ("empirical", "linearized"))
+
+
+def test_a_module_with_no_forward_is_called_as_the_callbacks_call_it():
+    module = pl.LightningModule()
+    module.net = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)).double()
+    assert torch.equal(*(forecast(model, (X, Y)).errors([0, 50]) for model in (module, module.net)))

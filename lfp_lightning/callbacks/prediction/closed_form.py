@@ -71,7 +71,9 @@ class TrainedClosedForm(ClosedForm):
         kernel = (
             model.lfp_kernel(rotation)
             if resumed
-            else closed_form_kernel(model, probe.x, rotation=rotation, any_width=insist)
+            else closed_form_kernel(
+                model, probe.x, forward=objective.options.forward, rotation=rotation, any_width=insist
+            )
         )
         _check_run(trainer, data, objective, resumed is not None)
         points = data.pairs().for_model(model)
@@ -171,8 +173,6 @@ def _check_run(trainer: pl.Trainer, data: RunData, objective: Objective, resumed
         raise NotApplicableError("The closed form needs every parameter to train, and the optimizer leaves some out.")
     if trainer.gradient_clip_val or any(overrides(model, hook) for hook in _GRADIENT_HOOKS):
         raise NotApplicableError("The closed form cannot follow clipping, or hooks that may change the gradients.")
-    if objective.options.forward is not None:
-        raise NotApplicableError("The closed form describes the network's own output, which forward= may change.")
     if data.is_stream("train"):
         raise NotApplicableError("The closed form needs a fixed training set, and the data is a stream.")
     if optimizer.state and not resumed:

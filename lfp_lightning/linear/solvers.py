@@ -1,4 +1,4 @@
-"""The course of full-batch descent on a linear model, for the squared loss and for cross-entropy."""
+"""Solvers of full-batch descent on a linear model, for the squared loss and for cross-entropy."""
 
 import itertools
 import math
@@ -26,8 +26,8 @@ class Descent:
     nesterov: bool
 
 
-class Course(ABC):
-    """The outputs on the training points, step by step."""
+class Solver(ABC):
+    """Gives the linear model's outputs on the training points after any number of steps."""
 
     @abstractmethod
     def outputs(self, steps: Sequence[int]) -> Iterator[Tensor]:
@@ -55,8 +55,8 @@ class Course(ABC):
         return learning_times(steps[: len(errors)], torch.stack(errors), threshold)
 
 
-class SquaredCourse(Course):
-    """In closed form, so that a late step costs no more than an early one."""
+class SquaredLossSolver(Solver):
+    """Solves the squared loss in closed form, so that a late step costs no more than an early one."""
 
     def __init__(self, modes: Modes, start: Tensor, descent: Descent) -> None:
         self._modes, self._start, self._descent = modes, start, descent
@@ -87,8 +87,8 @@ class SquaredCourse(Course):
         return firsts
 
 
-class CrossEntropyCourse(Course):
-    """Stepped one update at a time, since the loss is not quadratic. It has no limit: the logits grow for ever."""
+class CrossEntropySolver(Solver):
+    """Solves cross-entropy one update at a time, since it is not quadratic. The logits grow for ever."""
 
     def __init__(self, gram: Tensor, start: Tensor, target: Tensor, descent: Descent, horizon: int) -> None:
         self._gram, self._start, self._target, self._descent, self._horizon = gram, start, target, descent, horizon
