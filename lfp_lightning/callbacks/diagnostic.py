@@ -61,6 +61,7 @@ class Diagnostic(AnyCallback):
     default_probe_size: ClassVar[int] = 256
     default_split: ClassVar[str] = "train"
     stands_down_on_errors: ClassVar[bool] = False  # True warns, rather than raises, if its own code fails at the start
+    reads_sharded_models: ClassVar[bool] = False  # True if it only calls the model, and alike on every rank
     sees_skipped_steps = False  # True saves a wait for the device, where a fused optimizer's step may be skipped there
     steps_draw_random_numbers = True  # False saves restoring the generators around per-step work
 

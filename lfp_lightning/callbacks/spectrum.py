@@ -53,6 +53,7 @@ class FrequencySpectrum(Diagnostic):
     kind = "spectrum"
     default_name = "spectrum"
     default_probe_size = 2048
+    reads_sharded_models = True
     stands_down_on_errors = True
 
     def __init__(

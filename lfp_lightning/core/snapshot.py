@@ -29,8 +29,8 @@ _LARGEST_COPIED_ARRAY = 1 << 16
 _STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 # Another thread may be at work in an object that holds one of these, and putting it back would undo that work.
 _THREADING = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
-# By the names of their classes: the run itself, and the modes of a reading that is under way.
-_LEFT_ALONE = {"Trainer", "Callback", "Logger", "TorchFunctionMode"}
+# By the names of their classes: the run itself, the modes of a reading that is under way, and what FSDP2 has gathered.
+_LEFT_ALONE = {"Trainer", "Callback", "Logger", "TorchFunctionMode", "FSDPState"}
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_trainer"})
 

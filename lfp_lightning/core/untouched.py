@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.sharding import reshard
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.write_guard import WriteGuard
 
@@ -67,6 +68,7 @@ def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) 
         hooks: False leaves what forward hooks remember to an enclosing call, so that a caller's own hooks can report.
     """
     with torch._C.DisableTorchFunction():  # an enclosing guard has no need to see this one's bookkeeping
+        reshard(*roots)
         snapshot, guard = Snapshot(*roots, hooks=hooks), guard or WriteGuard()
         guard.tensors = [*guard.tensors, *snapshot.tensors]
         weights = [tensor for tensor in snapshot.tensors if tensor.requires_grad and tensor.is_leaf]
@@ -85,6 +87,7 @@ def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) 
             yield snapshot
     finally:
         with torch._C.DisableTorchFunction():
+            reshard(*roots)
             snapshot.restore()
             for weight, gradient in zip(weights, gradients, strict=True):
                 weight.grad = gradient

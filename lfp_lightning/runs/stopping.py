@@ -25,6 +25,8 @@ INTERRUPTED, TERMINATED, DIVERGED = 128 + signal.SIGINT, 128 + signal.SIGTERM, 3
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BETWEEN_LOOKS = 0.5
+# Weights can blow up until every unit is dead, which leaves the training loss finite and only other inputs at NaN.
+_HUGE = 1e8
 _PATIENCE = 20  # steps with a NaN loss, which a loss scaler or the module itself may be skipping
 
 
@@ -65,7 +67,7 @@ class RunGuard(Callback):
         self._take_signals(trainer)
         self._weights = [weight for weight in pl_module.parameters() if not torch.nn.parameter.is_lazy(weight)]
         # A weight that starts infinite, such as a logit that masks, is meant to be.
-        self._weights = [weight for weight in self._weights if _finite([weight])]
+        self._weights = [weight for weight in self._weights if _below([weight], math.inf)]
         self._looked_at = time.monotonic()
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -127,7 +129,7 @@ class RunGuard(Callback):
         losses = torch.stack([loss.float() for loss in self._losses]).tolist() if self._losses else [0.0]
         scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
         diverged = (
-            not _finite(self._weights)
+            not _below(self._weights, _HUGE if _logs_nan_loss(trainer) else math.inf)
             or (math.isinf(losses[-1]) and not scaled)
             or (len(losses) == _PATIENCE and not any(map(math.isfinite, losses)))
         )
@@ -156,10 +158,14 @@ class CheckpointingGuard(RunGuard, Checkpoint):
     """A guard that Lightning knows as the run's checkpointer: it is called last, and no other one is added."""
 
 
-def _finite(weights: list[Tensor]) -> bool:
+def _logs_nan_loss(trainer: Trainer) -> bool:
+    return any("loss" in key and not value.isfinite().all() for key, value in trainer.callback_metrics.items())
+
+
+def _below(weights: list[Tensor], limit: float) -> bool:
     # A sharded weight is judged by each rank's own part.
     parts = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights)
-    flags = [part.detach().isfinite().all() for part in parts if not part.is_sparse]
+    flags = [(part.detach().abs() < limit).all() for part in parts if not part.is_sparse]
     return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
 
 

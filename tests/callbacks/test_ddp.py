@@ -193,13 +193,12 @@ def test_other_launchers_give_the_history_of_ddp_fork(launcher):
         assert first_difference(record.history, expected.history, tolerance=1e-6) is None
 
 
-@pytest.mark.parametrize("strategy", ["FSDPStrategy", "ModelParallelStrategy"])
-def test_sharded_strategies_do_not_apply(strategy):
+def test_the_first_fsdp_does_not_apply():
     trainer = make_trainer()
-    # Lightning itself builds these only on a GPU.
-    trainer._accelerator_connector.strategy = getattr(pl.strategies, strategy)()
-    with pytest.raises(NotApplicableError, match=f"whole model on each rank.*{strategy}"):
-        check_strategy(trainer)
+    # Lightning itself builds it only on a GPU.
+    trainer._accelerator_connector.strategy = pl.strategies.FSDPStrategy()
+    with pytest.raises(NotApplicableError, match=r"whole model on each rank.*FSDPStrategy"):
+        check_strategy(trainer, reads_sharded_models=True)
 
 
 @pytest.mark.gpu

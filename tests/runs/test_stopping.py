@@ -13,7 +13,7 @@ from pytorch_lightning import Callback
 
 from lfp_lightning.cli import main
 from lfp_lightning.data import SyntheticData
-from lfp_lightning.models import MLP
+from lfp_lightning.models import MLP, TwoLayerNet
 from lfp_lightning.runs import DivergedError
 from tests.runs.helpers import FILES, AtStep, files, run, summary
 
@@ -118,6 +118,12 @@ def test_the_command_exits_with_an_error_when_the_loss_overflows(capsys):
     assert "error: Training reached NaN or infinity" in capsys.readouterr().err
     assert (summary()["status"], "checkpoints" in files("out/run")) == ("failed", False)
     assert summary()["steps"] < 10
+
+
+def test_weights_that_blow_up_behind_a_finite_training_loss_are_a_divergence():
+    with pytest.raises(DivergedError):
+        run(model=TwoLayerNet(width=256, lr=0.01), data=SyntheticData(repeats=20))
+    assert "checkpoints" not in files("out/run")
 
 
 def test_a_nan_loss_that_the_module_skips_is_no_divergence():

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from torch import nn
 
 from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.sharding import is_sharded
 
 
 def _has_unified_lightning() -> bool:
@@ -32,13 +33,19 @@ def class_names(instance: object) -> set[str]:
     return {cls.__name__ for cls in type(instance).__mro__}
 
 
-def check_strategy(trainer: pl.Trainer) -> None:
-    names = class_names(trainer.strategy)
-    if not names & {"SingleDeviceStrategy", "DDPStrategy"} or names & {"DeepSpeedStrategy", "XLAStrategy"}:
+def check_strategy(trainer: pl.Trainer, *, reads_sharded_models: bool) -> None:
+    names, remedy = (
+        class_names(trainer.strategy),
+        "Use strategy='ddp', or load a checkpoint and call .read(model, probe).",
+    )
+    known = names & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+    if not known or names & {"DeepSpeedStrategy", "XLAStrategy"}:
         raise NotApplicableError(
             f"A reading needs the whole model on each rank, which {type(trainer.strategy).__name__} does not keep. "
-            "Use strategy='ddp', or load a checkpoint and call .read(model, probe)."
+            f"{remedy} FrequencySpectrum also reads under ModelParallelStrategy, which is FSDP2."
         )
+    if not reads_sharded_models and is_sharded(trainer.lightning_module):
+        raise NotApplicableError(f"This diagnostic needs whole weights on each rank, and they are sharded. {remedy}")
 
 
 def has_lazy_layers(model: nn.Module) -> bool:

@@ -18,6 +18,7 @@ class Plugin(Protocol):
     options: Options
     default_probe_size: ClassVar[int]
     stands_down_on_errors: ClassVar[bool]
+    reads_sharded_models: ClassVar[bool]
     steps_draw_random_numbers: bool
     sees_skipped_steps: bool
 

@@ -34,10 +34,13 @@ class Ranks:
 
     Inside :meth:`together` every collective is the same one, a gather of (error, value). A rank that fails joins the
     others' next gather, whichever it is, with its error, and all leave the block at once.
+
+    Args:
+        sharded: Whether a forward pass is a collective, so that every rank must make the same ones.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, size: int = 1, *, sharded: bool = False) -> None:
+        self.rank, self.size, self._sharded = rank, size, sharded
 
     def gather(self, value: Any = None, error: Exception | None = None) -> list[Any]:
         if self.size == 1:
@@ -75,7 +78,7 @@ class Ranks:
 
     def map_rows(self, function: Callable[[Tensor, int], Rows], x: Tensor) -> Rows:
         """Apply ``function(rows, offset)`` to a share of ``x`` on each rank, with no padding, and join the results."""
-        if self.size == 1:
+        if self.size == 1 or self._sharded:
             return function(x, 0)
         start, stop = (len(x) * rank // self.size for rank in (self.rank, self.rank + 1))
         shares = self.gather(function(x[start:stop], start) if stop > start else None)

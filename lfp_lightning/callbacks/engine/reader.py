@@ -18,6 +18,7 @@ from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.calling import device_of
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.sharding import is_sharded, whole
 from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.observing.observation import ProbeChanged
@@ -50,7 +51,9 @@ class Reader:
 
     def __init__(self, diagnostic: Plugin, trainer: pl.Trainer | None = None) -> None:
         self._diagnostic, self.trainer = diagnostic, trainer
-        self.ranks = Ranks() if trainer is None else Ranks(trainer.global_rank, trainer.world_size)
+        self.ranks = Ranks()
+        if trainer is not None:
+            self.ranks = Ranks(trainer.global_rank, trainer.world_size, sharded=is_sharded(trainer.lightning_module))
         self.data = None if trainer is None else RunData(trainer, diagnostic.options, self.ranks)
         self.caller = Caller(diagnostic.options, trainer, self.ranks)
         self.stored_probe: dict[str, Any] = {}
@@ -197,4 +200,4 @@ class Reader:
 
 def _is_finite(weight: Tensor) -> bool:
     """A finite sum settles it in one pass, and with no copy of the weight's size."""
-    return bool(weight.sum().isfinite() or weight.isfinite().all())
+    return bool(whole(weight.sum()).isfinite() or whole(weight).isfinite().all())

@@ -19,6 +19,7 @@ from lfp_lightning.callbacks.engine.publisher import Publisher
 from lfp_lightning.callbacks.engine.reader import Reader
 from lfp_lightning.callbacks.engine.stepper import Stepper
 from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.core.sharding import whole
 from lfp_lightning.record import Reading
 
 
@@ -97,7 +98,7 @@ class Watch:
     def _try_to_start(self, step: int, epochs: int, weights: dict[str, Tensor] | None) -> Exception | None:
         reader = self._reader
         try:
-            check_strategy(self._trainer)
+            check_strategy(self._trainer, reads_sharded_models=self._diagnostic.reads_sharded_models)
             reader.set_up(self._model, self._diagnostic.options.probe, self._resumed, weights)
             if self._resumed is None:
                 self._history[:] = filter(None, [reader.read(self._model, step, epochs, weights)])
@@ -233,7 +234,7 @@ class Watch:
 
     def _weight_sums(self) -> Tensor:
         with torch.no_grad():
-            sums = [weight.sum().real.float() for weight in self._model.parameters() if weight.requires_grad]
+            sums = [whole(weight.sum()).real.float() for weight in self._model.parameters() if weight.requires_grad]
         return torch.stack(sums).cpu() if sums else torch.empty(0)
 
     def _publish(self, reading: Reading | None, *, at_start: bool = False) -> None:
