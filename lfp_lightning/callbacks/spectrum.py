@@ -1,46 +1,51 @@
 """What has the network learned? Which frequencies of the target, and which not yet."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.comparison import (
-    Display,
-    by_frequency,
-    coordinates,
-    declared_frequencies,
-    holds_tokens,
-    spectrum_context,
-)
+from lfp_lightning.callbacks.comparison import by_frequency, coordinates, declared_frequencies, holds_tokens
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.callbacks.spectra.peaks import Peaks
+from lfp_lightning.callbacks.spectra.terms import Start, has_coordinates, term_errors
+from lfp_lightning.callbacks.spectra.whole_domain import whole_domain
 from lfp_lightning.core.errors import NotApplicableError, UsageError
-from lfp_lightning.measure.spectra.gaussian_filter import GaussianFilter
-from lfp_lightning.measure.spectra.lattice import find_lattice
 from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times
-from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, TargetSpectrum, as_rows, check_basis_name
-from lfp_lightning.measure.spectra.walsh import cube_corners
+from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, check_basis_name
+from lfp_lightning.measure.spectra.term_errors import TermErrors
+from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.observing.declaring import OBSERVE_HINT
+from lfp_lightning.observing.term import Term
 from lfp_lightning.record import Reading
+from lfp_lightning.report.readings import peak_key
 
-_LARGEST_WHOLE_DOMAIN = 512 * 512
+_MOST_SCENES = 3
+# A reading keeps its scenes if its step is this many times that of the last one which did.
+_SCENE_SPACING = 1.4
+_NOT_LOGGED = ("learning_rate", "variation")
 
 
 class FrequencySpectrum(Diagnostic):
-    """Follows |F_output(ξ) − F_target(ξ)| / |F_target(ξ)|, on complex values, at the target's frequencies.
+    """The error of the network in each octave of frequency, and at the target's peaks, over training.
 
-    A classifier's probabilities are compared with one-hot labels. Each reading holds ``basis``, ``frequencies``,
-    ``target`` and ``output`` (complex, (K, outputs)), ``error`` (K,), ``mean_error``, and the Gaussian filter's
-    ``low_error`` and ``high_error``, with the curves that the figures need.
+    A classifier's probabilities are compared with one-hot labels, and a residual that should vanish with its own start.
+    Each reading holds ``band_edges`` (B + 1,), ``band_error`` (B,), ``resolved_frequency``, ``total_error`` and
+    ``trend_error``; for K peaks, ``frequencies``, ``target`` and ``output`` (complex, (K, outputs)) and ``error`` (K,);
+    and the Gaussian filter's ``low_error`` and ``high_error``. ``SpectrumReading`` lists the rest.
 
     Args:
         frequencies: Scalars or vectors, in radians per input unit. By default those that the data module declares,
             or else the target's peaks.
-        basis: ``"auto"`` takes ``"walsh"`` for Boolean inputs, ``"fft"`` for grids and images, else ``"projection"``.
+        basis: ``"auto"`` takes ``"walsh"`` for Boolean inputs, ``"fft"`` for grids and signals, else ``"projection"``.
         direction: The direction of the projection; by default the inputs' first principal direction.
+        axes: The target's axes along which frequencies lie, such as ``1`` for (n, L, C) or ``(2, 3)`` for (n, C, H, W);
+            ``()`` for the inputs. By default they are found from the target.
         threshold: The relative error at which a frequency counts as learned.
         **options: The arguments of :class:`Diagnostic`.
 
@@ -62,6 +67,7 @@ class FrequencySpectrum(Diagnostic):
         frequencies: Frequencies | None = None,
         basis: BasisName = "auto",
         direction: Sequence[float] | Tensor | None = None,
+        axes: int | Sequence[int] | None = None,
         threshold: float = 0.1,
         **options: Any,
     ) -> None:
@@ -70,6 +76,8 @@ class FrequencySpectrum(Diagnostic):
         if not 0 < threshold < 1:
             raise UsageError(f"threshold is a relative error, between 0 and 1, not {threshold}.")
         self.frequencies, self.basis, self.direction, self.threshold = frequencies, basis, direction, threshold
+        self.axes = axes
+        self._starts: dict[str, Start] = {}
 
     @property
     def learned(self) -> dict[str, LearningTime]:
@@ -81,87 +89,143 @@ class FrequencySpectrum(Diagnostic):
         return dict(zip(self.context["labels"], times, strict=True))
 
     def choose_probe(self, data: RunData) -> Probe:
-        """The usual sample, or the whole of a grid or Boolean cube, since only there is a spectrum exact."""
-        probe = super().choose_probe(data)
-        count = data.count(probe.source)
-        if self.options.probe_size or self.basis == "projection" or count is None or count > _LARGEST_WHOLE_DOMAIN:
-            return probe
-        if not probe.x.numel() or probe.x.is_complex():
-            return probe
-        if cube_corners(x := as_rows(probe.x)) is None:
-            lattice = find_lattice(x)
-            whole = lattice is not None and lattice.size == count > len(x)
-            return data.probe(probe.source, None) if whole else probe
-        corners = 2 ** x.shape[1]
-        if count == corners:
-            return data.probe(probe.source, None)
-        if self.options.split is None and data.has("val") and data.count("val") == corners - count:
-            return data.probe("train+val", None)
-        return probe
+        """The usual sample, or the whole of a grid or Boolean cube."""
+        return self._widened(data, super().choose_probe(data))
+
+    def _widened(self, data: RunData, sample: Probe) -> Probe:
+        if self.options.probe_size or self.basis == "projection":
+            return sample
+        return whole_domain(data, sample, both_splits=self.options.split is None)
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
         if not (terms := self.terms(model, probe)):
             if probe.observation is None:
                 raise UsageError("FrequencySpectrum needs a target, and the probe has none. Pass (x, y), or target=.")
             raise NotApplicableError(f"The loss could not be read as a prediction and a target. {OBSERVE_HINT}")
-        term = terms[0]
-        values, target = term.values()
-        # A residual has no target to be relative to, so it is compared with its own start.
-        self._offset = -values if term.is_residual else torch.zeros(())
-        x, target = coordinates(term), target + self._offset
-        if term.inputs is None:
+        if not self.history:
+            self._starts = {}
+        self._terms = [term.map(Tensor.cpu) for term in terms]
+        self._like = self._training_errors(model, probe)
+        self._set_up()
+        if probe.source == "train+val" and self.run_data is not None:
+            self.context["training_points"] = self.run_data.count("train")
+
+    def _training_errors(self, model: nn.Module, probe: Probe) -> dict[str, TermErrors]:
+        """For held-out coordinates, the same terms on the training points: they fix the grid and the yardstick."""
+        data = self.run_data
+        if probe.source != "val" or not any(map(has_coordinates, self._terms)) or data is None:
+            return {}
+        if not data.has("train") or data.is_stream("train"):
+            return {}
+        sample = self._widened(data, data.sample("train", "train", self.options.probe_size, self.default_probe_size))
+        terms = self.terms(model, sample.for_model(model).labelled_by(self.options.target))
+        shapes = {term.name: term.prediction.shape[1:] for term in self._terms}
+        alike = [term for term in terms if shapes.get(term.name) == term.prediction.shape[1:]]
+        return {term.name: term_errors(term, self.axes if term is terms[0] else None)[0] for term in alike}
+
+    def _set_up(self) -> None:
+        self._errors: dict[str, TermErrors] = {}
+        for term in self._terms:
+            axes = self.axes if term is self._terms[0] else None
+            errors, start = term_errors(term, axes, self._like.get(term.name), self._starts.get(term.name))
+            self._errors[term.name] = errors
+            self._starts |= {} if start is None else {term.name: start}
+        # A boundary of two points may come first, and has no spectrum.
+        main = next((term for term in self._terms if len(self._errors[term.name].bands.present)), self._terms[0])
+        self._errors = {main.name: self._errors[main.name]} | self._errors
+        self._peaks = self._find_peaks(main, self._errors[main.name])
+        self._describe(main)
+
+    def _find_peaks(self, term: Term, errors: TermErrors) -> Peaks:
+        x, axes = None if term.inputs is None else coordinates(term), errors.bands.axes
+        if x is None and not axes:
             raise NotApplicableError(
                 "The predictions have no inputs of their own, as with whole graphs. To name a vector for each, add "
                 "lfp_lightning.observe(prediction, target, inputs=vectors) to training_step."
             )
-        if (target == target[0]).all() or (x == x[0]).all():
-            raise (UsageError if probe.source == "given" else NotApplicableError)(
-                f"The {'inputs' if (x == x[0]).all() else 'targets'} are the same at all {len(x):,} points of the "
-                "probe, so there is no spectrum. Pass a probe= in which they vary, with the rare classes in it."
-            )
+        leading = errors.bands.layout.leading
+        for name, values in () if x is None or axes else (("inputs", x), ("targets", errors.reference)):
+            if ((rows := values.flatten(0, leading - 1)) == rows[0]).all():
+                raise (UsageError if self.context.get("probe_source") == "given" else NotApplicableError)(
+                    f"The {name} are the same at all {len(rows):,} points of the probe, so there is no spectrum. "
+                    "Pass a probe= in which they vary, with the rare classes in it."
+                )
         frequencies = declared_frequencies(self) if self.frequencies is None else self.frequencies
-        if frequencies is None and self.history and len(self.history[-1]["frequencies"]):
-            frequencies = self._earlier_frequencies(x, target)
+        self.context["frequencies_given"] = frequencies is not None
+        earlier = self.history[-1]["frequencies"] if self.history and frequencies is None else None
+        earlier = earlier if earlier is not None and len(earlier) else None
         try:
-            self._spectrum = TargetSpectrum(
-                x, target, basis=self.basis, frequencies=frequencies, direction=self.direction
-            )
+            return Peaks(x, term, errors, earlier, basis=self.basis, frequencies=frequencies, direction=self.direction)
         except ValueError as error:
             chosen = self.frequencies is not None or self.direction is not None or self.basis != "auto"
             raise (UsageError if chosen else NotApplicableError)(str(error)) from error
-        self._filter = GaussianFilter(x, target)
-        self._display = Display(self._spectrum.coordinate, term, target, on_a_line=x[0].numel() == 1)
-        self.context.update(spectrum_context(self._spectrum), **self._display.context)
-        self.context.update(threshold=self.threshold, filter_variance=self._filter.variance)
-        if holds_tokens(term.inputs):
+
+    def _describe(self, main: Term) -> None:
+        terms = [errors.context | {"name": name} for name, errors in self._errors.items()]
+        seconds = getattr(self.run_data and self.run_data.datamodule, "time_unit", None)
+        if seconds and not terms[0]["axes"] and self.options.unpack is None and self.options.probe is None:
+            terms[0]["unit"] = asdict(replace(self._errors[main.name].bands.unit, seconds=seconds))
+        drawn = [(name, errors.scene) for name, errors in self._errors.items() if errors.scene is not None]
+        self._scenes = dict(drawn[:_MOST_SCENES])
+        scenes = [scene.context | {"name": name if len(terms) > 1 else ""} for name, scene in self._scenes.items()]
+        self.context.update(self._peaks.context, terms=terms, axes=terms[0]["axes"], scenes=scenes)
+        self.context["threshold"] = self.threshold
+        if main.inputs is not None and holds_tokens(main.inputs):
             self.note(
                 "Integer inputs are read as tokens, and compared one-hot. If they are quantities, make them floats."
             )
-        for remark in self._spectrum.notes:
-            self.note(remark)
+        # Where the bands see the target, that no single frequency stands out is no failure.
+        if self._peaks.spectrum.labels or not self._errors[main.name].bands.present.any():
+            for remark in self._peaks.spectrum.notes:
+                self.note(remark)
 
-    def _earlier_frequencies(self, x: Tensor, target: Tensor) -> Tensor | None:
-        """Those that the history follows, if the probe has changed so that its own peaks are others."""
-        earlier = self.history[-1]["frequencies"]
-        own = TargetSpectrum(x, target, basis=self.basis, direction=self.direction).frequencies
-        return None if own.shape == earlier.shape and torch.allclose(own, earlier) else earlier
+    def get_state(self) -> dict[str, Any]:
+        return {"starts": {name: tuple(start) for name, start in self._starts.items()}}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if state.get("starts"):
+            self._starts = {name: Start(*start) for name, start in state["starts"].items()}
+            self._set_up()
 
     def measure(self, model: nn.Module, probe: Probe) -> dict[str, Any]:
-        spectrum = self._spectrum
-        values = self.terms(model, probe)[0].values()[0] + self._offset
-        low_error, high_error = self._filter.errors(values)
-        reading = spectrum.compare(values)
-        return reading | {
-            "basis": spectrum.basis,
-            "frequencies": spectrum.frequencies,
-            "target": spectrum.target,
-            "low_error": low_error,
-            "high_error": high_error,
-            "fit": self._display(values),
-            # Only figures use these, and a long run keeps thousands.
-            "grid_output": reading["grid_output"].float(),
-            "grid_error": reading["grid_error"].float(),
-        }
+        found = {term.name: term.values()[0] for term in self.terms(model, probe)}
+        (values, errors), *others = ((found[name], errors) for name, errors in self._errors.items())
+        reading = self._peaks(values) | errors(values, self.threshold)
+        reading["term_sizes"] = torch.tensor([errors.size(found[name]) for name, errors in self._errors.items()])
+        if others:
+            bands = [other.bands.errors(prediction - other.target) for prediction, other in others]
+            reading["term_band_errors"] = [reading["band_error"], *bands]
+        if count := self.context.get("training_points"):
+            reading["split_errors"] = errors.split_errors(values, count)
+        if (rate := self._learning_rate()) is not None:
+            reading["learning_rate"] = rate
+        if self._scenes:
+            self._thin_scenes()
+            reading["scenes"] = [scene(found[name]) for name, scene in self._scenes.items()]
+        return reading
+
+    def _learning_rate(self) -> float | None:
+        optimizers = self.trainer.optimizers if self.trainer is not None else ()
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        return max((float(group["lr"]) for group in groups if group.get("lr") is not None), default=None)
+
+    def _thin_scenes(self) -> None:
+        """The latest reading always has its scenes. It loses them to the next, unless the run has moved on enough."""
+        drawn = (reading for reading in reversed(self.history) if "scenes" in reading)
+        latest, before = next(drawn, None), next(drawn, None)
+        if latest is not None and before is not None and latest["step"] < _SCENE_SPACING * before["step"]:
+            del latest["scenes"]
 
     def scalars(self, reading: Reading) -> dict[str, float]:
-        return super().scalars(reading) | by_frequency("error", self.context["labels"], reading["error"])
+        logged = {key: value for key, value in super().scalars(reading).items() if key not in _NOT_LOGGED}
+        logged |= by_frequency("error", self.context["labels"], reading["error"])
+        if "band_error" not in reading:  # one from a release that had no bands
+            return logged
+        terms = self.context["terms"]
+        unit = Unit(**terms[0]["unit"])
+        bands = by_frequency("band_error", unit.keys(reading["band_edges"].tolist()), reading["band_error"])
+        logged |= {key: error for key, error in bands.items() if not math.isnan(error)}
+        if unit.kind in ("cycles", "period"):
+            logged[f"resolved_{unit.kind}"] = unit.value(reading["resolved_frequency"])
+        sizes = zip(terms, reading["term_sizes"].tolist(), strict=True) if len(terms) > 1 else ()
+        return logged | {peak_key("size", term["name"]): size for term, size in sizes}

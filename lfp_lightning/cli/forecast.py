@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--preset", metavar="NAME", help="the model and data of a preset: synthetic, parity or cifar10")
+    add("--preset", metavar="NAME", help="the model and data of a preset: synthetic, parity, image or cifar10")
     add("--target", nargs="+", type=_column, metavar="COLUMN", help="by name or position (default: the last)")
     add("--features", nargs="+", type=_column, metavar="COLUMN", help="the inputs (default: all other columns)")
     add("--standardize", action="store_true", help="give every column a mean of 0 and a deviation of 1")

@@ -67,7 +67,7 @@ def in_words(label: str) -> str:
     >>> in_words("5"), in_words("degree 3")
     ('frequency 5', 'degree 3')
     """
-    return label if label.startswith(("degree", "period")) or " cycles " in label else f"frequency {label}"
+    return label if label.startswith(("degree", "period")) or " cycle" in label else f"frequency {label}"
 
 
 def capitalised(label: str) -> str:

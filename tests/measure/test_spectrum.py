@@ -192,3 +192,11 @@ def test_a_small_output_keeps_its_frequency_beside_a_large_one():
     spectrum = TargetSpectrum(LINE, y)
     assert spectrum.labels == ["1", "5"]
     assert spectrum.error(y * torch.tensor([1, 0])).tolist() == pytest.approx([0, 1], abs=1e-6)
+
+
+def test_holes_do_not_lend_a_weak_ring_the_error_of_the_strong_ones():
+    x = torch.cartesian_prod(LINE, LINE)[normal(48 * 48).argsort()[:2000]]
+    slow, noise = 10 * x[:, 0].sin(), 0.1 * normal(2000, seed=1)
+    errors = TargetSpectrum(x, slow + noise).compare(slow)["grid_error"][5:]
+    assert errors.isfinite().sum() > 10
+    assert errors[errors.isfinite()].min() > 0.95

@@ -32,6 +32,10 @@ class Basis(ABC):
         A band of one coefficient gives that coefficient. A band of many has no phase, and gives their amplitude.
         """
 
+    def leaking(self, values: Tensor) -> Tensor:
+        """``values`` (n, outputs), scaled down to the part of them that sampling turns into noise."""
+        return values
+
     def label(self, frequency: float) -> str:
         """A band's name in legends and logged keys."""
         return f"{frequency:.3g}"

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lfp_lightning.measure.spectra.bands.boxes import GridBox
+from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
 from lfp_lightning.measure.spectra.basis import Basis
 from lfp_lightning.measure.spectra.lattice import Lattice
 
@@ -34,12 +36,13 @@ class _Rings(Basis):
 class GridBasis(_Rings):
     """For inputs on a grid, as a coordinate network's are. On a line each band is one complex coefficient.
 
-    Holes count as zeros, and leak as noise.
+    Holes are filled from the slowest waves, and what those leave out leaks as noise.
     """
 
     def __init__(self, lattice: Lattice) -> None:
         super().__init__(lattice.shape, lattice.spacings)
-        self._nodes = lattice.nodes
+        self._order = lattice.nodes.argsort()
+        self._holes = None if lattice.complete else SeriesSplitter(GridBox(lattice))
         on_a_line = len(lattice.shape) == 1
         self.axis_label = f"{'frequency' if on_a_line else 'ring frequency'} (radians per input unit)"
         # The FFT counts phase from the first point, and the projection from the centre.
@@ -48,9 +51,13 @@ class GridBasis(_Rings):
         if (leak := float(repeats.square().sum()) - 1 / lattice.size) > 1e-9 / lattice.size:
             self.noise_variance, self.noise_terms = torch.full_like(self.grid, leak), self._members[1:].double()
 
+    def leaking(self, values: Tensor) -> Tensor:
+        if self._holes is None:
+            return values
+        return values * (self._holes.completed(values.T)[1] / values.square().mean(0)).nan_to_num(0.0).sqrt()
+
     def bands(self, values: Tensor) -> Tensor:
-        size = math.prod(self._shape)
-        ordered = values.new_zeros(size, values.shape[1]).index_add_(0, self._nodes, values, alpha=size / len(values))
+        ordered = values[self._order] if self._holes is None else self._holes.completed(values.T)[0].T
         if len(self._shape) == 1:
             return torch.fft.rfft(ordered, dim=0, norm="forward")[1:] * self._to_centre
         return self._ring_amplitudes(ordered.T.reshape(1, -1, *self._shape))

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.spectra.axes import check_axes, find_axes
 from lfp_lightning.measure.spectra.bands.boxes import GridBox, find_box
 from lfp_lightning.measure.spectra.basis import Basis
@@ -36,7 +37,7 @@ def as_rows(values: Tensor) -> Tensor:
 
 def check_basis_name(basis: str) -> None:
     if basis not in get_args(BasisName):
-        raise ValueError(f"basis must be one of {get_args(BasisName)}, not {basis!r}.")
+        raise UsageError(f"basis must be one of {get_args(BasisName)}, not {basis!r}.")
 
 
 class TargetSpectrum:
@@ -113,12 +114,13 @@ class TargetSpectrum:
         box = GridBox.of_shape(sides) if sides else find_box(points) if _has_ends(self._basis, points) else None
         self._detrend = None if box is None else Detrender(box, self._y, along_outputs=bool(sides))
         centred_y = self._level(self._y - self._mean)
-        self._leaking = self._size(centred_y)
+        leaking = self._basis.leaking(centred_y)
+        self._leaking = self._size(leaking)
         bands = self._basis.bands(centred_y)
         self.grid_target = self._norm(bands)
         self._significant = self.grid_target > _ABSENT * self._spread / self._pixels**0.5
         if self._significant.any():
-            scaled = centred_y * self._scales.repeat_interleave(self._pixels)
+            scaled = leaking * self._scales.repeat_interleave(self._pixels)
             self._significant &= significant_bands(self._basis, self.grid_target, scaled)
         self._direct: FourierSum | None = None
         if wanted is None:
@@ -198,7 +200,7 @@ class TargetSpectrum:
     def _rows(self, values: Tensor) -> Tensor:
         rows = as_rows(values)
         if rows.shape != self._y.shape:
-            raise ValueError(
+            raise UsageError(
                 f"Expected values shaped like the target, {tuple(self._y.shape)}, not {tuple(rows.shape)}."
             )
         return self._channels_first(rows)
@@ -240,13 +242,13 @@ def _has_ends(basis: Basis, points: Tensor) -> bool:
 
 def _check_points(points: Tensor, y: Tensor, *, along_inputs: bool) -> None:
     if len(points) != len(y):
-        raise ValueError(f"There are {len(points)} inputs and {len(y)} targets. Give one target for each input.")
+        raise UsageError(f"There are {len(points)} inputs and {len(y)} targets. Give one target for each input.")
     for name, values in (("inputs", points), ("targets", y)):
         if not values.isfinite().all():
             row = int((~values.isfinite()).any(1).nonzero()[0])
-            raise ValueError(f"The {name} hold NaN or infinity, first in row {row}. Remove or fill such rows.")
+            raise UsageError(f"The {name} hold NaN or infinity, first in row {row}. Remove or fill such rows.")
         if (values == values[0]).all() if along_inputs else values is y and y.min() == y.max():
-            raise ValueError(
+            raise UsageError(
                 f"The {name} are the same in all {len(y)} rows, so there is no spectrum. Use varied points."
             )
 
@@ -259,7 +261,7 @@ def _as_frequencies(frequencies: Frequencies, dimension: int) -> Tensor:
         or not wanted.isfinite().all()
         or wanted.shape[1:] not in ((), (dimension,))
     ):
-        raise ValueError(
+        raise UsageError(
             f"frequencies must be finite scalars, or vectors with the inputs' {dimension} components; "
             f"got shape {tuple(wanted.shape)}."
         )
@@ -269,7 +271,7 @@ def _as_frequencies(frequencies: Frequencies, dimension: int) -> Tensor:
 def _as_unit(direction: Sequence[float] | Tensor, centred: Tensor) -> Tensor:
     vector = torch.as_tensor(direction, dtype=torch.float64).cpu().flatten()
     if len(vector) != centred.shape[1] or not (centred @ vector).std() > 0:
-        raise ValueError(f"direction must have {centred.shape[1]} components, and the inputs must vary along it.")
+        raise UsageError(f"direction must have {centred.shape[1]} components, and the inputs must vary along it.")
     return vector / vector.norm()
 
 
@@ -277,7 +279,7 @@ def _nearest_bands(basis: Basis, wanted: Tensor) -> Tensor:
     wanted = wanted.norm(dim=1) if wanted.ndim == 2 else wanted
     distance, nearest = (wanted[:, None] - basis.grid).abs().min(1)
     if (distance > (0 if basis.name == "walsh" else basis.grid[0] / 2)).any():
-        raise ValueError(
+        raise UsageError(
             f"frequencies {wanted.tolist()} are not all in the {basis.name} basis, whose {basis.axis_label} runs from "
             f"{basis.grid[0]:.3g} to {basis.grid[-1]:.3g}. Change them, or pass basis='projection'."
         )
@@ -290,14 +292,14 @@ def _exact_basis(name: str, points: Tensor, *, radians_wanted: bool) -> Basis | 
         if (corners := cube_corners(points)) is not None:
             return WalshBasis(corners, points.shape[1])
         if name == "walsh":
-            raise ValueError(
+            raise UsageError(
                 f"basis='walsh' needs 2 to {MOST_INPUTS} inputs that each take exactly two values. Use basis='auto'."
             )
     lattice = find_lattice(points)
     if lattice is not None and len(points) >= _LEAST_FILL * lattice.size:
         return GridBasis(lattice)
     if name == "fft":
-        raise ValueError(
+        raise UsageError(
             "basis='fft' needs inputs on an evenly spaced grid, or targets that are series or images. "
             "Pass the whole grid as the probe, or use basis='projection'."
         )

@@ -52,7 +52,7 @@ class TermErrors:
         self.target, self._class_axis = target.detach().cpu().double(), class_axis
         self._mask = None if mask is None else mask.detach().cpu().bool().expand(target.shape)
         counted = self._counted(self.target)
-        self.constant = bool(counted.min() == counted.max())
+        self.constant = class_axis is None and bool(counted.min() == counted.max())
         self.reference = self._residual(start) if self.constant else self.target
         if axes is None and class_axis is not None:
             # The classes have no order. What is left is a segmentation's image, or else the inputs.
@@ -67,7 +67,7 @@ class TermErrors:
         coordinates = inputs is not None and bands.box is not None and not bands.axes
         self._points: Tensor | None = bands.layout.points(inputs) if inputs is not None and coordinates else None
         self.scene = None
-        if class_axis is None:
+        if class_axis is None and len(bands.present):
             self.scene = find_scene(bands, inputs, self.target, self._mask, image=self._peak is not None)
         self.context: dict[str, Any] = {
             "points": len(counted) // (1 if class_axis is None else target.shape[class_axis]),
@@ -87,6 +87,13 @@ class TermErrors:
     def size(self, prediction: Tensor) -> float:
         """The root mean square of ``prediction`` − target, in the target's own unit."""
         return float(self._counted(self._residual(prediction)).square().mean().sqrt())
+
+    def split_errors(self, prediction: Tensor, count: int) -> Tensor:
+        """The total error on the first ``count`` rows, and that on the others, both relative to the whole target."""
+        residual = self._residual(prediction)
+        parts = torch.stack([residual, residual])
+        parts[0, count:], parts[1, :count] = 0, 0
+        return self.bands.total_error(parts) * (len(residual) / torch.tensor([count, len(residual) - count])).sqrt()
 
     def __call__(self, prediction: Tensor, threshold: float = 0.1) -> dict[str, Any]:
         """The keys of :class:`~lfp_lightning.record.SpectrumReading` that come from the bands."""

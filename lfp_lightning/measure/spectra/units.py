@@ -62,7 +62,7 @@ class Unit:
         figure = _figure(self.value(frequency))
         return {
             "period": f"a period of {figure} steps",
-            "cycles": f"{figure} cycles per {self.domain}",
+            "cycles": f"{figure} cycle{'s' * (figure != '1')} per {self.domain}",
             "radians": f"frequency {figure}",
             "degree": f"degree {figure}",
         }[self.kind]

@@ -17,6 +17,7 @@ _RULES = (
     generalisation.overfitting,
     generalisation.healthy,
     progress.too_smooth,
+    progress.misses_a_cycle,
     progress.still_learning,
 )
 _FEWEST_STEPS, _FEWEST_READINGS = 10, 4

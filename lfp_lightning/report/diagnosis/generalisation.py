@@ -65,8 +65,8 @@ def overfitting(evidence: Evidence) -> Finding | None:
     gap = train.accuracy.values[-1] - held_out.accuracy.values[-1] if train.accuracy and held_out.accuracy else 0
     if gap > _ACCURACY_GAP or (error.now > _MEMORISED and train.error.now < _FITTED * error.now):
         how = "has memorised its training targets"
-        if train.term["method"] == "walsh":
-            how = "has fitted its training points with patterns that do not carry over"
+        if _made_of_lower_degrees(train):
+            how = "has fitted its training points with low-degree patterns (of few inputs each) that do not carry over"
         return verdict(
             "overfitting",
             f"The network {how}: {evidence.scores()}.",
@@ -74,6 +74,12 @@ def overfitting(evidence: Evidence) -> Finding | None:
             data_factor=4,
         )
     return None
+
+
+def _made_of_lower_degrees(side: Side) -> bool:
+    """Whether the network's strongest Walsh degree lies below the target's."""
+    output, context = column(side.record, lambda r: r["grid_output"]).at(), side.record.context
+    return context.get("basis") == "walsh" and bool(output.size and output.argmax() < context["grid_target"].argmax())
 
 
 def _more_accurate(side: Side) -> bool:

@@ -8,6 +8,7 @@ from lfp_lightning.report.diagnosis.evidence import Evidence
 from lfp_lightning.report.diagnosis.generalisation import SCALE, has_open_band
 from lfp_lightning.report.diagnosis.verdict import NEEDS_HELD_OUT, rounded, sweep, verdict
 from lfp_lightning.report.finding import Finding
+from lfp_lightning.report.readings import as_array
 from lfp_lightning.report.wording import percent
 
 _MOST_DOUBLINGS = 3  # of the steps; a goal further off than this is not reached by waiting
@@ -18,6 +19,7 @@ _TOGETHER = 1.5  # the held-out error over the training error, up to which the t
 _USEFUL_FALL = 0.03
 _GATHERING = 1.3  # the last doubling's drop over the one before
 _UNLEARNED, _FAR = 0.8, 1.5  # a total error, and one over that of interpolation
+_PEAK = 3.0  # a band's power per wave over that of a slower band
 _LONGEST = 10  # times the steps so far
 
 
@@ -70,6 +72,31 @@ def too_smooth(evidence: Evidence) -> Finding | None:
         + sweep(evidence),
         scale_factor=factor,
     )
+
+
+def misses_a_cycle(evidence: Evidence) -> Finding | None:
+    """Too smooth along the target's own axes, where only a peak of the spectrum is sure not to be noise."""
+    side, held_out = evidence.train, evidence.held_out
+    if side.source != "train" or not side.term["axes"] or _within_reach(evidence):
+        return None
+    if held_out is not None and held_out.error.now > _TOGETHER * side.error.now:
+        return None
+    errors, edges = side.band_errors, side.edges
+    # Noise, white or red, has no more power per wave than it has at any slower wave.
+    power = as_array(side.term["band_shares"]) / np.diff(np.array(edges) ** len(side.term["axes"]))
+    for band in range(len(errors) - 1, 1, -1):
+        missing = errors[band] > _STUCK and side.band_sizes[band] > evidence.threshold
+        if missing and power[band] > _PEAK * power[1:band].min() and (errors[:band] < _SETTLED).any():
+            where = side.unit.span(edges[band], edges[band + 1])
+            return verdict(
+                "too_smooth",
+                f"The network is too smooth for its target: it is stuck at {evidence.scores()}, and misses a strong "
+                f"cycle at {where} by {percent(errors[band])}.",
+                f"Let it see and produce {where}: pool or downsample 4 times less, or give it 4 times the modes or "
+                "basis functions.",
+                scale_factor=4,
+            )
+    return None
 
 
 def still_learning(evidence: Evidence) -> Finding | None:

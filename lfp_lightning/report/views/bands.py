@@ -31,6 +31,14 @@ def _edges(record: Spectra, term: int = 0) -> list[float]:
     return as_array(record.context["terms"][term]["band_edges"]).tolist()
 
 
+def axes_taken(record: Spectra) -> str:
+    """A sentence for the introduction, where frequencies do not lie along the inputs."""
+    if not (axes := record.context.get("axes")):
+        return ""
+    named = f"axis {axes[0]}" if len(axes) == 1 else f"axes {', '.join(map(str, axes[:-1]))} and {axes[-1]}"
+    return f" Here the waves run along the target's own {named}, where axis 0 counts the samples; axes= chooses others."
+
+
 def in_units(record: Spectra) -> Spectra:
     """The record as charts should name it, with its peaks and its grid of frequencies in the user's units."""
     unit, frequencies = unit_of(record), column(record, lambda r: r["frequencies"]).at()

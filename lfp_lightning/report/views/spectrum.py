@@ -117,9 +117,8 @@ def findings(record: Spectra) -> Iterator[Finding]:
     by_peaks = _peaks_describe(record)
     for finding in bands.findings(record):
         yield replace(finding, text="") if by_peaks and finding.key == "final_resolved_frequency" else finding
-    for finding in _peak_findings(record):
+    for finding in (*_peak_findings(record), *_smooth_and_fine(record)):
         yield finding if by_peaks else replace(finding, text="")
-    yield from _smooth_and_fine(record)
     yield from _strongest_degree(record)
 
 
@@ -283,7 +282,7 @@ def columns(record: Spectra, reading: SpectrumReading) -> dict[str, float]:
 VIEW = parts.View[SpectrumReading](
     question="What has it learned?",
     gloss="Low frequencies make a function's broad shape, and high ones its detail.",
-    introduction=lambda record: _INTRODUCTION,
+    introduction=lambda record: _INTRODUCTION + bands.axes_taken(record),
     charts=charts,
     findings=findings,
     scores=scores,

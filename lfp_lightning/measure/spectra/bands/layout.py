@@ -38,7 +38,7 @@ class Layout:
     """
 
     def __init__(self, shape: torch.Size, axes: tuple[int, ...], leading: int, mask: Tensor | None) -> None:
-        self.shape, self.axes, self._leading = shape, axes, leading
+        self.shape, self.axes, self.leading = shape, axes, leading
         self.rows: Tensor | None = None
         if mask is not None and not axes:
             kept = mask.reshape(shape[:leading].numel(), -1).any(1)
@@ -49,12 +49,12 @@ class Layout:
         if self.axes:
             moved = values.movedim([axis + 1 for axis in self.axes], list(range(-len(self.axes), 0)))
             return moved.reshape(len(values), self.shape[0], -1, math.prod(self.shape[axis] for axis in self.axes))
-        rows = values.reshape(len(values), self.shape[: self._leading].numel(), -1)
+        rows = values.reshape(len(values), self.shape[: self.leading].numel(), -1)
         return (rows if self.rows is None else rows[:, self.rows]).mT[:, None]
 
     def points(self, inputs: Tensor) -> Tensor:
         """``inputs`` as (points, features), in float64."""
-        points = inputs.detach().cpu().double().reshape(self.shape[: self._leading].numel(), -1)
+        points = inputs.detach().cpu().double().reshape(self.shape[: self.leading].numel(), -1)
         return points if self.rows is None else points[self.rows]
 
 

@@ -90,6 +90,14 @@ class SeriesSplitter(Splitter):
         variance = rest.square().sum(1) / (signals.shape[1] - len(self._fitted))
         return fit + self.box.analyse(rest) / kept, variance / kept
 
+    def completed(self, signals: Tensor) -> tuple[Tensor, Tensor]:
+        """``signals`` (S, P) on every node of the box's grid, (S, K), and the variance that holes turn into noise."""
+        coefficients, variance = self._coefficients(signals)
+        dims = tuple(range(1, len(self.box.shape) + 1))
+        return torch.fft.ifftn(coefficients.view(-1, *self.box.shape), dim=dims, norm="forward").real.flatten(
+            1
+        ), variance
+
     def trend(self, signals: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean and the tilt of ``signals`` (S, P) at the points."""
         design = torch.cat([torch.ones_like(self._ramps[:1]), self._ramps])

@@ -1,0 +1,58 @@
+"""The part of a FrequencySpectrum reading that follows single frequencies, and the smooth and the fine part."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.callbacks.comparison import Display, spectrum_context
+from lfp_lightning.measure.spectra.gaussian_filter import GaussianFilter
+from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
+from lfp_lightning.measure.spectra.term_errors import TermErrors
+from lfp_lightning.observing.term import Term
+
+
+class Peaks:
+    """A term's :class:`TargetSpectrum` and :class:`GaussianFilter`, along the axes that its bands have taken.
+
+    Args:
+        x: The term's points, or None if its frequencies lie along its own axes.
+        earlier: The frequencies that earlier readings followed, which are kept if the probe's own peaks are others.
+        **options: ``basis``, ``frequencies`` and ``direction``.
+    """
+
+    def __init__(
+        self, x: Tensor | None, term: Term, errors: TermErrors, earlier: Tensor | None, **options: Any
+    ) -> None:
+        axes, shape, leading = errors.bands.axes, errors.target.shape, errors.bands.layout.leading
+        self._shape = (-1, *shape[leading:])
+        # A constant target has no waves to be relative to, so the residual is compared with its own start.
+        self._offset = -errors.reference if errors.constant else torch.zeros(())
+        target = (errors.target + self._offset).reshape(self._shape)
+        along_inputs = not axes or options["basis"] in ("projection", "walsh") or options["direction"] is not None
+        x = x.flatten(0, leading - 1) if x is not None and along_inputs else torch.arange(float(len(target)))
+        self.spectrum = TargetSpectrum(x, target, axes=axes, **options)
+        own = self.spectrum.frequencies
+        if earlier is not None and not (own.shape == earlier.shape and torch.allclose(own, earlier)):
+            options["frequencies"] = earlier
+            self.spectrum = TargetSpectrum(x, target, axes=axes, **options)
+        self._filter = GaussianFilter(x, target, axes=axes)
+        self._display = Display(self.spectrum.coordinate, term, target, on_a_line=x[0].numel() == 1 and not axes)
+        self.context = spectrum_context(self.spectrum) | self._display.context
+        self.context["filter_variance"] = self._filter.variance
+
+    def __call__(self, values: Tensor) -> dict[str, Any]:
+        values = (values + self._offset).reshape(self._shape)
+        low_error, high_error = self._filter.errors(values)
+        reading = self.spectrum.compare(values)
+        return reading | {
+            "basis": self.spectrum.basis,
+            "frequencies": self.spectrum.frequencies,
+            "target": self.spectrum.target,
+            "low_error": low_error,
+            "high_error": high_error,
+            "fit": self._display(values),
+            # Only figures use these, and a long run keeps thousands.
+            "grid_output": reading["grid_output"].float(),
+            "grid_error": reading["grid_error"].float(),
+        }

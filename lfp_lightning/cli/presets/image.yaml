@@ -1,0 +1,22 @@
+# A SIREN fits 90% of a picture's pixels, coarse shapes first, and is judged on the other 10%: 2,000 updates of Adam.
+model:
+  class_path: lfp_lightning.models.CoordinateNet
+  init_args:
+    lr: 1.0e-4
+data:
+  class_path: lfp_lightning.data.ImageData
+  init_args:
+    batch_size: 1024
+trainer:
+  max_steps: 2000
+  callbacks:
+    - class_path: lfp_lightning.callbacks.FrequencySpectrum
+      init_args:
+        split: val
+        name: held_out
+        schedule: log
+spectrum:
+  init_args:
+    schedule: log
+lfp: null
+lyapunov: null
