@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from lfp_lightning import report
+from lfp_lightning.callbacks.engine.budget import Budget
 from lfp_lightning.callbacks.engine.compatibility import AnyCallback, has_lazy_layers
 from lfp_lightning.callbacks.engine.engine import Engine
-from lfp_lightning.callbacks.engine.options import Options, default_name_of
+from lfp_lightning.callbacks.engine.options import Options, default_name_of, spell_out_options
 from lfp_lightning.callbacks.engine.ranks import Rows
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.engine.schedule import Schedule
@@ -48,6 +49,7 @@ class Diagnostic(AnyCallback):
         target: ``x -> y``, in place of the step's targets, such as a PINN's exact solution.
         name: The prefix of the logged keys.
         strict: Raise, rather than warn, when a reading fails or the model cannot be read.
+        budget: The share of the training time that readings may take, such as 0.05. Others that are due are left out.
 
     >>> class OutputSize(Diagnostic):
     ...     def measure(self, model, probe):
@@ -60,6 +62,7 @@ class Diagnostic(AnyCallback):
     default_name: ClassVar[str | None] = None  # None takes the class's name, in snake case
     default_probe_size: ClassVar[int] = 256
     default_split: ClassVar[str] = "train"
+    fewest_readings: ClassVar[int] = 0  # that a run gets, whatever its budget
     stands_down_on_errors: ClassVar[bool] = False  # True warns, rather than raises, if its own code fails at the start
     reads_sharded_models: ClassVar[bool] = False  # True if it only calls the model, and alike on every rank
     sees_skipped_steps = False  # True saves a wait for the device, where a fused optimizer's step may be skipped there
@@ -79,10 +82,16 @@ class Diagnostic(AnyCallback):
         target: Target | None = None,
         name: str | None = None,
         strict: bool = False,
+        budget: float | None = None,
     ) -> None:
         when = Schedule(every_n_epochs, every_n_steps, schedule)
-        self.options = Options(probe, probe_size, split, when, unpack, forward, target, name, strict)
+        self.options = Options(probe, probe_size, split, when, unpack, forward, target, name, strict, Budget(budget))
         self._engine = Engine(self, Record(name or self.default_name or default_name_of(type(self)), self.kind))
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):
+            spell_out_options(cls, Diagnostic)
 
     # What a plugin writes
 
@@ -207,6 +216,11 @@ class Diagnostic(AnyCallback):
         with untouched(model):
             self._engine.reader.ranks.adopt_first_buffers(model)
             yield
+
+    def affords(self, seconds: float) -> bool:
+        """Whether the budget has room for that much more work now. Every rank must ask, and gets the same answer."""
+        reader = self._engine.reader
+        return reader.trainer is None or self.options.budget.affords(seconds, reader.trainer.global_step, reader.ranks)
 
     def note(self, text: str) -> None:
         """Record an assumption that failed. It is shown once as a warning, and in the report."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import pytorch_lightning as pl
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.comparison import by_frequency, declared_frequencies
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.engine.options import SharedOptions
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.prediction.closed_form import ClosedForm, TrainedClosedForm
 from lfp_lightning.callbacks.prediction.drift import KernelDrift
@@ -42,7 +43,7 @@ class LFPPrediction(Diagnostic):
 
     Args:
         method: ``"lfp"`` is the closed-form kernel, for a TwoLayerNet under SGD on the squared loss. ``"linearized"``
-            is a twin of any network, linearised at its initial weights, which roughly triples the training time.
+            is a twin of any network, linearised at its initial weights.
             ``"auto"`` takes the closed form wherever it holds.
         rotation: Whether the closed form includes the rotation of the weights, which the paper's Eq. 8 drops.
         network: The submodule to linearise, or its name. By default whatever ``training_step`` calls.
@@ -63,7 +64,7 @@ class LFPPrediction(Diagnostic):
         rotation: bool = True,
         network: nn.Module | str | None = None,
         loss: Loss | None = None,
-        **options: Any,
+        **options: Unpack[SharedOptions],
     ) -> None:
         super().__init__(**options)
         if method not in ("auto", "lfp", "linearized"):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.engine.options import SharedOptions
 from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import Layer, OffersLayers
@@ -22,7 +23,7 @@ from lfp_lightning.measure.jacobians.lyapunov import (
     measuring,
     settle,
 )
-from lfp_lightning.record import Reading
+from lfp_lightning.record import LyapunovReading, Reading
 
 _LOGGED_EXPONENTS = 8
 
@@ -41,7 +42,7 @@ class LyapunovExponents(Diagnostic):
             those found in its forward pass, else the whole model as one layer.
         k: How many exponents, from the top; None for all.
         method: ``"finite_depth"``, ``"qr"``, or ``"auto"``, which takes QR from 100 layers on.
-        **kwargs: The probe, schedule and so on, as in :class:`Diagnostic`. The probe needs no labels.
+        **options: The arguments of :class:`Diagnostic`.
 
     Example:
         >>> import torch
@@ -61,9 +62,9 @@ class LyapunovExponents(Diagnostic):
         *,
         k: int | None = 1,
         method: Method = "auto",
-        **kwargs: Any,
+        **options: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**options)
         check_options(k, method)
         named_or_offered = layers is None or isinstance(layers, str) or hasattr(layers, "layer_chain")
         self.layers: Any = layers if named_or_offered else _as_list(layers)
@@ -82,7 +83,7 @@ class LyapunovExponents(Diagnostic):
         if network is model and callable(theory := getattr(model, "lyapunov_theory", None)):
             self.context.update(theory())
 
-    def measure(self, model: nn.Module, probe: Probe) -> Reading:
+    def measure(self, model: nn.Module, probe: Probe) -> LyapunovReading:
         def measure_rows(rows: Tensor, offset: int) -> dict[str, Tensor]:
             part = lyapunov_exponents(self._network(model), rows, k=self.k, method=self.method, offset=offset)
             return {"exponents": part.per_input, "growth": part.per_input_growth, "converged": part.converged}
@@ -92,7 +93,7 @@ class LyapunovExponents(Diagnostic):
         spectrum = LyapunovSpectrum(method, rows["exponents"], rows["growth"], rows["converged"])
         if not spectrum.converged.all():
             self.note("The finite-depth iteration did not converge for some inputs, whose exponents are lower bounds.")
-        reading = {
+        reading: LyapunovReading = {
             "method": method,
             "depth": spectrum.depth,
             "exponents": spectrum.exponents,

@@ -10,6 +10,9 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+# Users import `checkpoint` by name, so what it calls is replaced. That has had two names.
+_RECOMPUTERS = [name for name in vars(torch.utils.checkpoint) if name.startswith("_checkpoint_without_reentrant_gen")]
+
 
 def _call_directly(function: Callable, preserve_rng_state: bool, *args: Any) -> Any:
     return function(*args)
@@ -32,7 +35,7 @@ def differentiable(model: nn.Module | None = None) -> Iterator[None]:
     """
     settings: list[tuple[Any, str, Any]] = [
         (torch.utils.checkpoint, "CheckpointFunction", SimpleNamespace(apply=_call_directly)),
-        (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", _keep_activations),
+        *((torch.utils.checkpoint, name, _keep_activations) for name in _RECOMPUTERS),
     ]
     if model is None or any(isinstance(module, nn.RNNBase) for module in model.modules()):
         settings += [(torch.backends.mkldnn, "enabled", False), (torch.backends.cudnn, "enabled", False)]

@@ -9,6 +9,7 @@ from lfp_lightning.callbacks.engine.handoff import Handoff
 from lfp_lightning.callbacks.engine.interception import Interception
 from lfp_lightning.callbacks.engine.plugin import Plugin
 from lfp_lightning.callbacks.engine.reader import Reader
+from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.engine.watch import Watch
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.record import Record
@@ -58,6 +59,9 @@ class Engine:
         numbered = (name, *(f"{name}_{number}" for number in range(2, len(others) + 2)))
         self.record.name = next(candidate for candidate in numbered if candidate not in taken)
         self._named = True
+
+    def has_held_out_data(self, trainer: pl.Trainer) -> bool:
+        return RunData(trainer, self._diagnostic.options, self.reader.ranks).has("val")
 
     def start_training(self, trainer: pl.Trainer) -> None:
         progress = self._progress if self.record.history else None

@@ -1,14 +1,45 @@
 """The arguments that every diagnostic shares."""
 
+import inspect
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict, get_args
 
+from lfp_lightning.callbacks.engine.budget import Budget
 from lfp_lightning.callbacks.engine.schedule import Schedule, require_count
 from lfp_lightning.callbacks.probe import Target
 from lfp_lightning.core.calling import Forward
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.unpacking import Unpack
+
+
+class SharedOptions(TypedDict, total=False):
+    """The keyword arguments of ``Diagnostic``, for a subclass's ``**options: Unpack[SharedOptions]``."""
+
+    probe: Any
+    probe_size: int | None
+    split: Literal["train", "val"] | None
+    every_n_epochs: int | None
+    every_n_steps: int | None
+    schedule: Literal["log"] | Sequence[int] | None
+    budget: float | None
+    unpack: Unpack | None
+    forward: Forward | None
+    target: Target | None
+    name: str | None
+    strict: bool
+
+
+def spell_out_options(cls: Any, base: Any) -> None:
+    """Put the base class's arguments in place of ``**options`` in the signature and the docstring, for ``help``."""
+    *own, last = inspect.signature(cls.__init__).parameters.values()
+    if SharedOptions in get_args(last.annotation):
+        names = {parameter.name for parameter in own}
+        shared = [one for one in inspect.signature(base.__init__).parameters.values() if one.name not in names]
+        cls.__init__.__signature__ = inspect.Signature([*own, *shared], return_annotation=None)
+        if described := re.search(r"Args:\n(.*?)\n\n", base.__doc__ or "", re.DOTALL):
+            cls.__doc__ = re.sub(r" *\*\*options:.*", lambda _: described[1], cls.__doc__ or "")
 
 
 @dataclass(frozen=True)
@@ -24,6 +55,7 @@ class Options:
     target: Target | None
     name: str | None
     strict: bool
+    budget: Budget
 
     def __post_init__(self) -> None:
         if self.probe_size is not None:

@@ -17,6 +17,7 @@ from lfp_lightning.report import Finding
 class Plugin(Protocol):
     options: Options
     default_probe_size: ClassVar[int]
+    fewest_readings: ClassVar[int]
     stands_down_on_errors: ClassVar[bool]
     reads_sharded_models: ClassVar[bool]
     steps_draw_random_numbers: bool

@@ -93,6 +93,7 @@ class Reader:
         diagnostic, stored = self._diagnostic, resumed["probe"] if resumed else {}
         if self.data is not None:
             self.data.served.update(stored.get("served", {}))
+            self.data.default_size = stored.get("size")
             self.caller.batch = self.data.first_batch
         with self.guarded(model, weights):
             with self.caller.run_dtype():
@@ -136,7 +137,7 @@ class Reader:
             if sum(tensor.numel() for tensor in tensors_in(batches)) <= _LARGEST_STORED_PROBE:
                 with suppress(ValueError):  # Batches of the user's own classes cannot go into a checkpoint.
                     now["served"] = {source: to_plain(batches, "The probe", exactly=True)}
-        self.stored_probe = now
+        self.stored_probe = now | {"size": self.data and self.data.default_size}
 
     def read(
         self, model: nn.Module, step: int, epoch: int, weights: Mapping[str, Tensor] | None = None

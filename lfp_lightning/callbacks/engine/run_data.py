@@ -1,6 +1,8 @@
 """A Trainer's data, as the model receives it."""
 
 import math
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,6 +33,7 @@ class RunData:
     Attributes:
         first_batch: The batch that this rank is about to train on when ``prepare`` is called.
         served: By split, the batches that were kept.
+        default_size: The size of the last sample. Under a budget it rests on a timing, so a resumed run is told it.
     """
 
     def __init__(self, trainer: pl.Trainer, options: Options, ranks: Ranks) -> None:
@@ -40,6 +43,7 @@ class RunData:
         self._small_probes: dict[str, tuple[Probe, int]] = {}
         self._wanted: dict[str, int] = {}
         self.first_batch: Any = None
+        self.default_size: int | None = None
         self.served: dict[str, list[Any]] = {"train": [], "val": []}
 
     @property
@@ -48,7 +52,15 @@ class RunData:
 
     def has(self, split: str) -> bool:
         """Whether the run has such data."""
-        return self._loader(split) is not None and count_items(self._loader(split)) != 0
+        loader = self._loader(split)
+        if loader is None or (items := count_items(loader)) is not None:
+            return loader is not None and items != 0
+        try:
+            return len(loader) > 0
+        except (TypeError, NotImplementedError):  # a stream of unknown length
+            return True
+        except ValueError:  # a wrapper of no loaders at all
+            return False
 
     def count(self, split: str) -> int | None:
         """The number of points. For a stream, that of the batches which were kept."""
@@ -89,7 +101,17 @@ class RunData:
             targets = 0 if small.y is None else small.y[0].numel()
             values = small.x[0].numel() + 16 * (small.observation.predictions_per_row if small.observation else targets)
             size = min(default_size, max(2, _MOST_DEFAULT_VALUES // max(1, values)))
+            if self._options.budget.share is not None:
+                size = min(size, self.default_size or self._affordable_points(small))
+        self.default_size = size
         return self.probe(source, size)
+
+    def _affordable_points(self, small: Probe) -> int:
+        began = time.perf_counter()
+        if small.observation is None or next(small.observation.steps(self._trainer.lightning_module)).loss is None:
+            return sys.maxsize
+        points = self._options.budget.affordable_points(small.observation.rows, time.perf_counter() - began)
+        return self._ranks.from_first(points)
 
     def probe(self, split: str, size: int | None) -> Probe:
         """``size`` points, or all, of ``"train"``, ``"val"`` or ``"train+val"``."""

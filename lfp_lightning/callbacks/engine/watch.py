@@ -8,8 +8,10 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor
 
+from lfp_lightning.callbacks.engine.budget import planned_steps
 from lfp_lightning.callbacks.engine.compatibility import check_strategy, has_lazy_layers
 from lfp_lightning.callbacks.engine.failures import Failures
 from lfp_lightning.callbacks.engine.monitors import Monitors
@@ -21,6 +23,8 @@ from lfp_lightning.callbacks.engine.stepper import Stepper
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.sharding import whole
 from lfp_lightning.record import Reading
+
+_COSTLY, _NOTICEABLE_SECONDS = 0.25, 1.0
 
 
 class Watch:
@@ -36,6 +40,9 @@ class Watch:
         self._monitors = Monitors(trainer, diagnostic.record.name)
         self._failures = Failures(diagnostic, trainer)
         self._failures.stood_down = bool(progress and progress["stopped"])
+        self._budget, self._set_up_seconds = diagnostic.options.budget, 0.0
+        end = planned_steps(trainer) if self._budget.share and trainer.state.fn == "fit" else None
+        self._budget.start(trainer.global_step, end, diagnostic.fewest_readings)
         self._stepper: Stepper | None = None
         self._previous_step = trainer.global_step
         self._attempted_step: int | None = None
@@ -140,7 +147,9 @@ class Watch:
         # A reading would initialise lazy layers otherwise than training does, so it waits for the first step.
         if not self._begun and not has_lazy_layers(self._model):
             self._data.first_batch = batch
-            self.begin()
+            with self._budget.spending():
+                self.begin()
+            self._set_up_seconds = self._budget.spent
         if self._stepper is not None:
             self._stepper.before_batch(batch, batch_idx)
 
@@ -155,7 +164,7 @@ class Watch:
             self._check_steps()
         if trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:
             self.after_epoch()
-        if self._diagnostic.options.schedule.due(self._previous_step, step, None) or self._monitors.look_at(step):
+        if self._is_due(self._previous_step, None) or self._monitors.look_at(step):
             self._read()
         elif step == trainer.max_steps or self._failures.epochs == trainer.max_epochs:
             self._read_for_the_end()
@@ -170,8 +179,8 @@ class Watch:
             self._read()
 
     def after_epoch(self) -> None:
-        self._failures.epochs, step = self._trainer.current_epoch + 1, self._trainer.global_step
-        if self._monitors or self._diagnostic.options.schedule.due(step, step, self._failures.epochs):
+        self._failures.epochs = self._trainer.current_epoch + 1
+        if self._monitors or self._is_due(self._trainer.global_step, self._failures.epochs):
             self._read()
 
     def after_training(self) -> None:
@@ -208,17 +217,34 @@ class Watch:
 
     # Readings
 
+    def _is_due(self, previous_step: int, finished_epoch: int | None) -> bool:
+        step = self._trainer.global_step
+        return self._diagnostic.options.schedule.due(previous_step, step, finished_epoch) and self._budget.grants(step)
+
     def _read_for_the_end(self) -> None:
         if self._attempted_step != self._trainer.global_step:
             self._closing_step = self._trainer.global_step
             self._read()
 
     def _read(self) -> None:
-        step, failures = self._trainer.global_step, self._failures
-        self._start_on_collected_batches()
-        if not self._begun or self._attempted_step == step or self._start is not None:
-            return
-        self._attempted_step = step
+        budget, step = self._budget, self._trainer.global_step
+        with budget.spending():
+            self._start_on_collected_batches()
+            if not self._begun or self._attempted_step == step or self._start is not None:
+                return
+            self._attempted_step = step
+            self._take_reading(step)
+        budget.plan(step, self._reader.ranks)
+        seconds = budget.spent - self._set_up_seconds
+        if budget.share is None and seconds > max(_NOTICEABLE_SECONDS, _COSTLY * budget.elapsed):
+            self._set_up_seconds = math.inf  # so that this is said once
+            rank_zero_warn(
+                f"{self._diagnostic.record.name}: readings have taken {seconds / budget.elapsed:.0%} of this run's "
+                "time. Pass budget=0.05 to read only as often as 5% allows."
+            )
+
+    def _take_reading(self, step: int) -> None:
+        failures = self._failures
         self._check_steps()
         reading, failed = None, len(self._diagnostic.record.failures)
         if not failures.stood_down:

@@ -117,6 +117,8 @@ class TrainedTwin(Twin):
         for real, twin in self._pairs:
             if real.grad is None:  # an optimizer skips such a parameter, which is not the same as a zero gradient
                 twin.grad = None
+            elif real.grad.is_sparse and twin.grad is not None:  # and a sparse one skips the other rows
+                twin.grad = twin.grad.sparse_mask(real.grad.coalesce())
         if any(overrides(self._model, hook) for hook in _GRADIENT_HOOKS):
             with self._with_own_weights(linear=False):
                 self._finish_gradients()

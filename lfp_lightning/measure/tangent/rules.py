@@ -69,6 +69,11 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 
+def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
+    """A dual weight is a view, through which no sparse gradient passes."""
+    return F.embedding(*args, **kwargs | {"sparse": False})
+
+
 def batch_norm(
     tangents: Pair | None, fast: bool, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None,
     bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
@@ -113,7 +118,11 @@ def batch_norm(
     return make_dual(value, tangent) if fast else value
 
 
-EXACT_RULES: dict[Callable, Callable] = {torch._weight_norm: _weight_norm, **RECURRENT_RULES}
+EXACT_RULES: dict[Callable, Callable] = {
+    F.embedding: _dense_embedding,
+    torch._weight_norm: _weight_norm,
+    **RECURRENT_RULES,
+}
 # Their tangents cannot be differentiated, and are missing from a derivative that the model takes itself.
 FAST_RULES: dict[Callable, Callable] = {
     **EXACT_RULES,
