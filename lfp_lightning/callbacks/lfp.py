@@ -30,6 +30,8 @@ from lfp_lightning.core.untouched import untouched
 from lfp_lightning.observing.term import Term, term_from_shapes
 from lfp_lightning.record import LFPReading, Reading
 
+_LARGE_NETWORK, _FEWEST_POINTS = 1 << 18, 32
+
 
 class LFPPrediction(Diagnostic):
     """Runs the linear theory beside the network, and logs gap = ‖network − prediction‖ / ‖target − its mean‖.
@@ -128,6 +130,13 @@ class LFPPrediction(Diagnostic):
 
     def release(self) -> None:
         self._prediction = self._drift = self._gap = None
+
+    def choose_probe(self, data: RunData) -> Probe:
+        """1,024 points. For a large network they are held to a sixteenth of an epoch, since the twin is read too."""
+        size = self.default_probe_size
+        if data.weights > _LARGE_NETWORK and data.has("train") and not data.is_stream("train"):
+            size = min(size, max(_FEWEST_POINTS, (data.count("train") or 0) // 16))
+        return data.sample(self.options.split, self.default_split, self.options.probe_size, size)
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
         if self.trainer is not None and self.run_data is not None:

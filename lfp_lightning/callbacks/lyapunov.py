@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.engine.options import SharedOptions
+from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import Layer, OffersLayers
@@ -21,11 +22,12 @@ from lfp_lightning.measure.jacobians.lyapunov import (
     choose_method,
     lyapunov_exponents,
     measuring,
-    settle,
+    resolve_options,
 )
 from lfp_lightning.record import LyapunovReading, Reading
 
 _LOGGED_EXPONENTS = 8
+_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS = 4, 1 << 21
 
 
 class LyapunovExponents(Diagnostic):
@@ -70,11 +72,16 @@ class LyapunovExponents(Diagnostic):
         self.layers: Any = layers if named_or_offered else _as_list(layers)
         self.k, self.method = k, method
 
+    def choose_probe(self, data: RunData) -> Probe:
+        """32 points, or as few as 4 for a large network, where each costs some tens of forward passes."""
+        size = min(self.default_probe_size, max(_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS // max(1, data.weights)))
+        return data.sample(self.options.split, self.default_split, self.options.probe_size, size)
+
     def prepare(self, model: nn.Module, probe: Probe) -> None:
         network = self._network(model)
         with measuring(network, probe.x):
-            chain = chain_for(network, probe.x[: self.default_probe_size])
-        for note in settle(chain, self.k, self.method)[2]:
+            chain = chain_for(network, probe.x[:_FEWEST_POINTS])
+        for note in resolve_options(chain, self.k, self.method)[2]:
             if self.layers is not None:
                 self.note(note)
             elif note not in self.context.setdefault("notes", []):  # How layers were found is no cause for a warning.

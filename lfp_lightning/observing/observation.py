@@ -154,10 +154,10 @@ class Observation:
             return
         call, output = first.call, first.output
         for way in [call] * (call.first == call.last) + [replace(call, batch=first.batch)]:
-            result = _attempt(model, way, slice(None))
+            exact = _close(result := _attempt(model, way, slice(None)), output)
             # A model that samples even in eval mode cannot be checked, but is called in the same way.
-            noisy = result is not None and not _close(result, _attempt(model, way, slice(None), seed=1))
-            if noisy or _close(result, output):
+            noisy = not exact and result is not None and not _close(result, _attempt(model, way, slice(None), seed=1))
+            if exact or noisy:
                 break
         else:
             return

@@ -201,3 +201,14 @@ def test_a_gpu_agrees_with_the_cpu(method):
     model, x = nn.Sequential(*gaussian_layers([40] * 6)), inputs(3, 40)
     expected = lyapunov_exponents(model, x, k=3, method=method).per_input
     torch.testing.assert_close(lyapunov_exponents(model.cuda(), x.cuda(), k=3, method=method).per_input.cpu(), expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lanczos_finds_the_top_singular_value_of_wide_layers(seed):
+    torch.manual_seed(seed)
+    layers = [nn.Sequential(nn.Linear(80, 80), nn.Tanh()) for _ in range(1 + seed % 3)]
+    x = torch.randn(5, 80)
+    expected = dense_log_singular_values(nn.Sequential(*layers), x)[:, 0] / len(layers)
+    spectrum = lyapunov_exponents(layers, x)
+    torch.testing.assert_close(spectrum.per_input[:, 0].double(), expected, rtol=0, atol=1e-4)
+    assert spectrum.converged.all()

@@ -85,7 +85,7 @@ def test_the_paths_for_large_sizes_change_nothing(monkeypatch):
     whole = tangent_kernel(model, x, dtype=torch.float64)
     module = inspect.getmodule(tangent_kernel)
     monkeypatch.setattr(module, "_MAX_JACOBIAN_ENTRIES", 35)
-    monkeypatch.setattr(module, "_ROWS_PER_PASS", 3)
+    monkeypatch.setattr("lfp_lightning.measure.tangent.factors._ROWS_PER_PASS", 3)
     monkeypatch.setattr(module, "_MIN_SIDE_FOR_SYMMETRY", 2)
     assert whole.dtype == torch.float64
     torch.testing.assert_close(tangent_kernel(model, x), whole.float())
@@ -103,3 +103,23 @@ def test_refuses_a_model_without_gradients():
         tangent_kernel(nn.Linear(1, 1).requires_grad_(False), torch.ones(1, 1))
     with pytest.raises(ValueError, match="detach"):
         tangent_kernel(nn.Linear(1, 1), torch.ones(1, 1), forward=lambda model, x: model(x).detach())
+
+
+@pytest.mark.parametrize("side", [3, 9], ids=["few positions", "many"])
+@pytest.mark.parametrize("other", [False, True])
+def test_layers_with_positions_match_each_points_own_gradient(side, other):
+    torch.manual_seed(0)
+    convolutions = [
+        nn.Conv2d(2, 12, 3, padding=1),
+        nn.Tanh(),
+        nn.Conv2d(12, 24, 2, stride=2, bias=False),
+        nn.Flatten(2),
+    ]
+    model = nn.Sequential(*convolutions, nn.LazyLinear(5), nn.Tanh(), nn.Flatten(), nn.LazyLinear(2)).double()
+    x = torch.randn(6, 2, side, side, dtype=torch.float64)
+    rows = [
+        [torch.autograd.grad(output, [*model.parameters()], retain_graph=True) for output in row] for row in model(x)
+    ]
+    jacobian = torch.stack([torch.cat([part.flatten() for parts in row for part in parts]) for row in rows])
+    found = tangent_kernel(model, x[:4], x[1:]) if other else tangent_kernel(model, x)[:4, 1:]
+    torch.testing.assert_close(found, jacobian[:4] @ jacobian[1:].T / 2)

@@ -93,7 +93,7 @@ class Reader:
         diagnostic, stored = self._diagnostic, resumed["probe"] if resumed else {}
         if self.data is not None:
             self.data.served.update(stored.get("served", {}))
-            self.data.default_size = stored.get("size")
+            self.data.default_size = stored.get("size", diagnostic.record.context.get("probe_size") if stored else None)
             self.caller.batch = self.data.first_batch
         with self.guarded(model, weights):
             with self.caller.run_dtype():

@@ -33,7 +33,7 @@ class RunData:
     Attributes:
         first_batch: The batch that this rank is about to train on when ``prepare`` is called.
         served: By split, the batches that were kept.
-        default_size: The size of the last sample. Under a budget it rests on a timing, so a resumed run is told it.
+        default_size: The size of the last sample. A resumed run is told it, so that it reads the same points.
     """
 
     def __init__(self, trainer: pl.Trainer, options: Options, ranks: Ranks) -> None:
@@ -41,6 +41,7 @@ class RunData:
         self._loaders: dict[str, Any] = {}
         self._by_index: dict[str, bool] = {}
         self._small_probes: dict[str, tuple[Probe, int]] = {}
+        self._fewest_items = sys.maxsize
         self._wanted: dict[str, int] = {}
         self.first_batch: Any = None
         self.default_size: int | None = None
@@ -49,6 +50,11 @@ class RunData:
     @property
     def datamodule(self) -> Any:
         return getattr(self._trainer, "datamodule", None)
+
+    @property
+    def weights(self) -> int:
+        """The number of the model's weights, by which a default probe can be fitted to its cost."""
+        return sum(parameter.numel() for parameter in self._trainer.lightning_module.parameters())
 
     def has(self, split: str) -> bool:
         """Whether the run has such data."""
@@ -89,6 +95,7 @@ class RunData:
         if split == "val" and not self.has("val"):
             raise UsageError("split='val' needs validation data, and this run has none. Use split='train', or probe=.")
         source = next(name for name in (split or default_split, "train", "val") if self.has(name))
+        self._fewest_items = max(2, size or default_size)
         try:
             small = self._small_probe(source)
         except NotApplicableError:
@@ -101,8 +108,9 @@ class RunData:
             targets = 0 if small.y is None else small.y[0].numel()
             values = small.x[0].numel() + 16 * (small.observation.predictions_per_row if small.observation else targets)
             size = min(default_size, max(2, _MOST_DEFAULT_VALUES // max(1, values)))
-            if self._options.budget.share is not None:
-                size = min(size, self.default_size or self._affordable_points(small))
+            if self._options.budget.share is not None and self.default_size is None:
+                size = min(size, self._affordable_points(small))
+            size = self.default_size or size
         self.default_size = size
         return self.probe(source, size)
 
@@ -116,6 +124,10 @@ class RunData:
     def probe(self, split: str, size: int | None) -> Probe:
         """``size`` points, or all, of ``"train"``, ``"val"`` or ``"train+val"``."""
         batches, paired = [], False
+        if "+" not in split and (small := self._small_probe(split)).observation is not None:
+            is_all = self._small_probes[split][1] == self._items(split) and self._is_indexed(split)
+            if len(small.x) == size or (is_all and len(small.x) <= (size or len(small.x))):
+                return small
         for part in split.split("+"):
             points, items = self._points_and_items(part)
             paired = self._small_probe(part).observation is None
@@ -143,11 +155,12 @@ class RunData:
         """That of a single batch, which shows how many points an item gives and how large they are."""
         while split not in self._small_probes:
             try:
-                items = batch_size_of(self._loader(split)) if self._is_indexed(split) else 1
+                indexed = self._is_indexed(split)
+                items = min(batch_size_of(self._loader(split)) or 1, self._fewest_items) if indexed else 1
                 batches = self._batches(split, items)[:1]
                 paired = user_pairs_points(self._trainer.lightning_module, self._options, batches[0])
                 probe = self._probe_of(batches, None, split, paired)
-                self._small_probes[split] = probe, min(items or 1, self._items(split))
+                self._small_probes[split] = probe, min(items, self._items(split))
             except NotApplicableError:
                 if not self._is_indexed(split):
                     raise

@@ -17,21 +17,21 @@ from lfp_lightning.measure.tangent.kernel import tangent_kernel
 
 _POINTS = 16
 # Each output costs a backward pass, so a large network is judged on fewer: outputs × weights ≤ budget.
-_OUTPUTS, _BUDGET = 10, 1 << 23
+_OUTPUTS, _BUDGET, _BUDGET_OF_FORMAT_1 = 10, 1 << 20, 1 << 23
 
 
 class KernelDrift:
     """‖K − K₀‖ / ‖K₀‖ on the points ``x``, where ``kernel`` is K₀."""
 
-    def __init__(self, x: Tensor, kernel: Tensor) -> None:
-        self._x, self._kernel = x, kernel.cpu()
+    def __init__(self, x: Tensor, kernel: Tensor, budget: int = _BUDGET_OF_FORMAT_1) -> None:
+        self._x, self._kernel, self._budget = x, kernel.cpu(), budget
 
     @classmethod
     def at_start(cls, diagnostic: Diagnostic, model: nn.Module, probe: Probe) -> "KernelDrift | None":
         """None, with a note, where the network is no function of single inputs."""
         x = probe.x[seeded_rows(len(probe.x), _POINTS)]
         try:
-            return cls(x, _kernel(diagnostic, model, x))
+            return cls(x, _kernel(diagnostic, model, x, _BUDGET), _BUDGET)
         except NotApplicableError as error:
             diagnostic.note(f"There is no kernel drift. {error}")
             return None
@@ -41,16 +41,16 @@ class KernelDrift:
         if isinstance(prediction, Twin) and (own := prediction.linearisation).buffers:
             # Running statistics move even where no weight does, as in a frozen backbone. That is no change of features.
             with with_tensors_of(model, own.origin | own.buffers), diagnostic.evaluating(model):
-                initial = _kernel(diagnostic, model, self._x)
-        return float((_kernel(diagnostic, model, self._x) - initial).norm() / initial.norm())
+                initial = _kernel(diagnostic, model, self._x, self._budget)
+        return float((_kernel(diagnostic, model, self._x, self._budget) - initial).norm() / initial.norm())
 
-    def state(self) -> dict[str, Tensor]:
-        return {"x": self._x, "kernel": self._kernel}
+    def state(self) -> dict[str, Any]:
+        return {"x": self._x, "kernel": self._kernel, "budget": self._budget}
 
 
-def _kernel(diagnostic: Diagnostic, model: nn.Module, x: Tensor) -> Tensor:
+def _kernel(diagnostic: Diagnostic, model: nn.Module, x: Tensor, budget: int) -> Tensor:
     weights = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    count = min(_OUTPUTS, max(1, _BUDGET // max(1, weights)))
+    count = min(_OUTPUTS, max(1, budget // max(1, weights)))
 
     def some_outputs(module: nn.Module, rows: Tensor) -> Tensor:
         output = diagnostic.call(module, rows).reshape(len(rows), -1)

@@ -18,6 +18,7 @@ _LONGEST_STRIDE = 12
 _SAFE_LOG_LENGTH = 20.0
 _MOST_STRAIN = 1.25
 _MAX_ITERATIONS = 100
+_EXACT_UP_TO = 16
 # A row has converged once an iteration moves none of its exponents by more than this.
 _TOLERANCE = {torch.float64: 1e-7}
 _SINGLE_TOLERANCE = 1e-5
@@ -80,10 +81,13 @@ def _qr_step(group: Sequence[Jacobian], block: Tensor, total: Tensor) -> _Step:
 def singular_growth(jacobians: Sequence[Jacobian], size: int, k: int, random_block: RandomBlock) -> Growth:
     """log σᵢ(J) for the top k singular values; ``size`` is the first state's.
 
-    Where either end of the chain is small, one sweep from a full basis of that end is exact. Otherwise LOBPCG iterates.
+    Where either end of the chain is small, one sweep from a full basis of that end is exact. Otherwise Lanczos finds
+    the top value alone, and LOBPCG several.
     """
     last_size = jacobians[-1].output[0].numel()
-    if min(size, last_size) > max(32, 6 * k):
+    if k == 1 and min(size, last_size) > _EXACT_UP_TO:
+        total, top, converged = _lanczos(jacobians, random_block(1, size))
+    elif min(size, last_size) > max(32, 6 * k):
         total, top, converged = _iterate(jacobians, k, random_block(3 * k, size))
     else:
         backward = last_size < size
@@ -96,6 +100,51 @@ def singular_growth(jacobians: Sequence[Jacobian], size: int, k: int, random_blo
     # A dead input has no top direction. A random one lasts exactly as long as any direction does.
     top = top.where(total[:, :1, None] > -torch.inf, random_block(1, size))
     return Growth(total, qr_growth(jacobians, top).by_layer, converged)
+
+
+def _lanczos(jacobians: Sequence[Jacobian], start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Lanczos on JᵀJ: one product with J and one with Jᵀ a step. Each row stops by itself, whatever its batch."""
+    tolerance = _TOLERANCE.get(jacobians[-1].output.dtype, _SINGLE_TOLERANCE) * len(jacobians)
+    basis, matrix = torch.nn.functional.normalize(start, dim=2), start.new_zeros(len(start), 0, 0)
+    converged, top = torch.zeros(len(start), dtype=torch.bool, device=start.device), basis
+    total = unit = start.new_full((len(start), 1), -torch.inf)
+    for step in range(min(_MAX_ITERATIONS, start.shape[2])):
+        image, growth = _scaled_product(jacobians, basis[:, -1:], backward=False)
+        back, more = _scaled_product(jacobians, image, backward=True)
+        # In units of the first product's length, since the lengths themselves may overflow.
+        unit = unit if step else (growth + more).where(growth > -torch.inf, 0.0)
+        back = back.to(basis.dtype) * (growth + more - unit).exp()[:, :, None]
+        column = back @ basis.mT
+        matrix = torch.cat([torch.nn.functional.pad(matrix, (0, 1)), column], dim=1)
+        values, vectors = torch.linalg.eigh(matrix)
+        now = (values[:, -1:].clamp(min=0).log() + unit) / 2
+        top = top.where(converged[:, None, None], vectors[:, :, -1:].mT @ basis)
+        rest = back - column @ basis
+        rest -= (rest @ basis.mT) @ basis
+        length = rest.norm(dim=2)
+        # The top Ritz vector's residual bounds its value's error, which a small change from one step would not.
+        residual = (length * vectors[:, -1, -1:].abs() / values[:, -1:]).nan_to_num(0.0)
+        settled = (residual <= tolerance) | (
+            ((now - total).abs() <= tolerance / 3) & (residual.square() <= 30 * tolerance)
+        )
+        total, converged = total.where(converged[:, None], now), converged | settled[:, 0]
+        if converged.all():
+            break
+        basis = torch.cat([basis, (rest / length[:, :, None]).nan_to_num(0.0)], dim=1)
+    return total, top, converged
+
+
+def _scaled_product(jacobians: Sequence[Jacobian], block: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+    """J·block, or Jᵀ·block going backward, with each row scaled to entries of at most 1; and the scale's log."""
+    log_scale = block.new_zeros(len(block), 1, dtype=torch.float64)
+    for jacobian in reversed(jacobians) if backward else jacobians:
+        block = jacobian.pull(block) if backward else jacobian.push(block)
+        size = torch.maximum(block.amax((1, 2)), -block.amin((1, 2)))
+        block = block / size.where(size > 0, 1.0)[:, None, None]
+        log_scale += size.double().log()[:, None]
+    if log_scale.isnan().any() or log_scale.isposinf().any():
+        raise FloatingPointError("A layer's derivative is not finite at one of the inputs.")
+    return block, log_scale
 
 
 def _iterate(jacobians: Sequence[Jacobian], k: int, block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,17 +173,13 @@ def _iterate(jacobians: Sequence[Jacobian], k: int, block: Tensor) -> tuple[Tens
 def _sweep(jacobians: Sequence[Jacobian], block: Tensor, k: int, backward: bool) -> tuple[Tensor, GradedMatrix]:
     """Q and T with J·block = Q T, or Jᵀ·block = Q T going backward, accurate for the top k singular values."""
     product = GradedMatrix.identity(len(block), block.shape[1], block.device)
-    for jacobian in reversed(jacobians) if backward else jacobians:
-        block = jacobian.pull(block) if backward else jacobian.push(block)
-        if k == 1:  # The largest singular value survives plain multiplication, so only the scale needs care.
-            norm = torch.maximum(block.amax((1, 2)), -block.amin((1, 2)))
-            block = block / norm.where(norm > 0, 1.0)[:, None, None]
-            product.log_scale += norm.double().log()[:, None]
-        else:
-            block, r = orthonormalise(block, _negligible(jacobian))
-            product = product.after(r)
-    if k == 1:
+    if k == 1:  # The largest singular value survives plain multiplication, so only the scale needs care.
+        block, log_scale = _scaled_product(jacobians, block, backward)
+        product.log_scale += log_scale
         block, r = orthonormalise(block)
+        return block, product.after(r)
+    for jacobian in reversed(jacobians) if backward else jacobians:
+        block, r = orthonormalise(jacobian.pull(block) if backward else jacobian.push(block), _negligible(jacobian))
         product = product.after(r)
     if product.log_scale.isnan().any() or product.log_scale.isposinf().any():
         raise FloatingPointError("A layer's derivative is not finite at one of the inputs.")

@@ -144,7 +144,7 @@ def lyapunov_exponents(
         x = x.detach().clone()  # An ordinary tensor, even if x was made in inference mode.
         chain = chain_for(network, x)
         size = chain.start[0].numel()
-        k, method, notes = settle(chain, k, method)
+        k, method, notes = resolve_options(chain, k, method)
         # Functions in a list may hold data for each input, so they get all the inputs at once.
         divisible = not isinstance(network, list | tuple) or all(
             isinstance(layer, nn.Module | Dense) for layer in network
@@ -178,7 +178,7 @@ def choose_method(method: Method, depth: int) -> Method:
     return "qr" if depth >= QR_FROM_DEPTH else "finite_depth"
 
 
-def settle(chain: LayerChain, k: int | None, method: Method) -> tuple[int, Method, list[str]]:
+def resolve_options(chain: LayerChain, k: int | None, method: Method) -> tuple[int, Method, list[str]]:
     """The number of exponents and the method for this chain, and the notes that go with them."""
     size = chain.start[0].numel()
     k = size if k is None else int(k)

@@ -12,15 +12,14 @@ from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.untouched import untouched
+from lfp_lightning.measure.tangent.factors import Layer, collect_factors, factorising_layers
 
 _MAX_JACOBIAN_ENTRIES = 2**25
 _MAX_VMAP_ENTRIES = 2**22
-_ROWS_PER_PASS = 512
+_FEW_POINTS = 32  # for which the factors at every position of a sequence or an image fit in memory
 _MIN_SIDE_FOR_SYMMETRY = 64
 
 _Parameters = dict[str, nn.Parameter]
-# A layer's inputs (n, in), and the derivatives of the network's outputs by the layer's (outputs, n, out).
-_Factors = dict[nn.Linear, tuple[Tensor, Tensor]]
 
 
 def tangent_kernel(
@@ -61,13 +60,15 @@ def tangent_kernel(
     dtype = dtype or torch.promote_types(next(iter(parameters.values())).dtype.to_real(), torch.float32)
     with torch.inference_mode(False), torch.enable_grad(), differentiable(model), untouched(model) as snapshot:
         points = torch.cat([x] if x2 is None else [x, x2]).detach()
-        layers, outputs = _factorising_layers(network, points[:3])
+        layers, outputs = factorising_layers(
+            network, points[:3], positions=len(points) <= _FEW_POINTS and not per_output
+        )
         device = float64_device(points.device) if dtype == torch.float64 else points.device
         gram = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, device)
         dtype = dtype if has_float64(points.device) else torch.float32
-        factors = _collect_factors(network, layers, points)
-        for layer, (inputs, derivatives) in factors.items():
-            gram.add_linear(layer, inputs, derivatives)
+        factors = collect_factors(network, layers, points)
+        for layer, (taken, given) in factors.items():
+            gram.add_layer(layer, taken, given)
         done = {id(parameter) for layer in factors for parameter in layer.parameters()}
         rest = {name: parameter for name, parameter in parameters.items() if id(parameter) not in done}
         for selected in [range(outputs)] if per_output else [range(k, k + 1) for k in range(outputs)]:
@@ -113,12 +114,20 @@ class _Gram:
     def add_jacobian(self, jacobian: Tensor) -> None:
         self._sum += self._products(jacobian)
 
-    def add_linear(self, layer: nn.Linear, inputs: Tensor, derivatives: Tensor) -> None:
-        scale = self._products(inputs[:, None]) if layer.weight.requires_grad else self._sum.new_zeros(())
-        if layer.bias is not None and layer.bias.requires_grad:
-            scale += 1
-        by_point = derivatives.transpose(0, 1)
-        self._sum.addcmul_(self._products(by_point if self._per_output else by_point.flatten(1)[:, None]), scale)
+    def add_layer(self, layer: Layer, taken: Tensor, given: Tensor) -> None:
+        """From its factors, as ``collect_factors`` gives them."""
+        (positions, size), bias = taken.shape[1:], layer.bias is not None and layer.bias.requires_grad
+        if positions > 1 and positions**2 * (size + given.shape[3]) >= size * given.shape[3]:
+            for delta in given:  # With many positions, each point's gradient is smaller than their products.
+                parts = [(delta.mT @ taken).flatten(1)] * layer.weight.requires_grad + [delta.sum(1)] * bias
+                self.add_jacobian(torch.cat(parts, 1)[:, None])
+            return
+        scale = self._products(taken).add_(float(bias)) if layer.weight.requires_grad else self._sum.new_ones(())
+        if positions > 1:
+            self._sum += (self._products(given.permute(1, 2, 0, 3).flatten(2)) * scale).sum((1, 3), keepdim=True)
+        else:
+            by_point = given[:, :, 0].transpose(0, 1)
+            self._sum.addcmul_(self._products(by_point if self._per_output else by_point.flatten(1)[:, None]), scale)
 
     def result(self) -> Tensor:
         return self._sum if self._per_output else self._sum[:, 0, :, 0] / self._outputs
@@ -132,81 +141,6 @@ def _symmetric_product(rows: Tensor) -> Tensor:
         band = torch.mm(rows[top : top + size], rows[top:].T, out=product[top : top + size, top:])
         product[top + size :, top : top + size] = band[:, size:].T
     return product
-
-
-def _trace(network: nn.Module, layers: list[nn.Linear], x: Tensor) -> tuple[Tensor, dict[nn.Linear, list[Tensor]]]:
-    """The output, and the input and output of each layer that was called once, on one row per point."""
-    calls: dict[nn.Linear, list[Tensor]] = {layer: [] for layer in layers}
-
-    def remember(layer: nn.Linear, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        calls[layer] += [*(argument.detach() for argument in arguments), output]
-        return torch.clone(output)  # an in-place activation must not overwrite what we differentiate by
-
-    handles = [layer.register_forward_hook(remember, prepend=True) for layer in layers]
-    try:
-        output = network(x)
-    finally:
-        for handle in handles:
-            handle.remove()
-    return output, {
-        layer: call
-        for layer, call in calls.items()
-        if len(call) == 2 and call[1].shape[:-1] == (len(x),) and call[1].requires_grad
-    }
-
-
-def _factorising_layers(network: nn.Module, x: Tensor) -> tuple[list[nn.Linear], int]:
-    """The linear layers for which the shortcut gives autograd's own gradient, and the number of outputs.
-
-    Trying it settles every way in which it can fail, such as tied weights, or rows that are not the points.
-    """
-    candidates = [
-        layer
-        for layer in network.modules()
-        if type(layer) is nn.Linear
-        and not layer.weight.is_complex()
-        and all(isinstance(p, nn.Parameter | None) for p in (layer.weight, layer.bias))
-    ]
-    output, calls = _trace(network, candidates, x)
-    if not output.requires_grad:
-        raise NotApplicableError(
-            "The model's output carries no gradient. Remove detach() or no_grad() from its forward."
-        )
-    trained = [(layer, p) for layer in calls for p in layer.parameters() if p.requires_grad]
-    if not trained:
-        return [], output.shape[1]
-    # Only the last point's outputs are differentiated, so the whole gradient must come from the last row.
-    mix = torch.linspace(1, 2, output.shape[1]).to(output)
-    wanted = [calls[layer][1] for layer, _ in trained] + [p for _, p in trained]
-    gradients = torch.autograd.grad(output[-1] @ mix, wanted, materialize_grads=True)
-    agrees = dict.fromkeys((layer for layer, _ in trained), True)
-    for (layer, parameter), delta, gradient in zip(trained, gradients, gradients[len(trained) :], strict=False):
-        shortcut = delta[-1] if parameter is layer.bias else torch.outer(delta[-1], calls[layer][0][-1])
-        error = (shortcut - gradient).norm()
-        agrees[layer] &= bool(error <= 8 * torch.finfo(gradient.dtype).eps * gradient.norm())
-    owners = [id(parameter) for _, parameter in network.named_parameters(remove_duplicate=False)]
-    layers = [layer for layer, ok in agrees.items() if ok and all(owners.count(id(p)) == 1 for p in layer.parameters())]
-    return layers, output.shape[1]
-
-
-def _collect_factors(network: nn.Module, layers: list[nn.Linear], x: Tensor) -> _Factors:
-    pieces: list[_Factors] = []
-    for rows in x.split(_ROWS_PER_PASS) if layers else ():
-        output, calls = _trace(network, layers, rows)
-        layers = list(calls)
-        if not layers:
-            return {}
-        results = [call[1] for call in calls.values()]
-        deltas = [
-            torch.autograd.grad(total, results, retain_graph=True, materialize_grads=True) for total in output.sum(0)
-        ]
-        pieces.append({layer: (calls[layer][0], torch.stack([d[i] for d in deltas])) for i, layer in enumerate(layers)})
-    if len(pieces) == 1:
-        return pieces[0]
-    return {
-        layer: (torch.cat([piece[layer][0] for piece in pieces]), torch.cat([piece[layer][1] for piece in pieces], 1))
-        for layer in layers
-    }
 
 
 def _column_groups(parameters: _Parameters, size: int) -> Iterator[dict[str, slice]]:
