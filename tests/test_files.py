@@ -14,7 +14,7 @@ from lfp_lightning.core.files import write_json
 from lfp_lightning.record import Record, save_records
 from lfp_lightning.report import Run, write_report
 from lfp_lightning.runs.config_file import write_config
-from lfp_lightning.runs.saving import SaveLastCheckpoint
+from lfp_lightning.runs.stopping import CheckpointingGuard
 from tests.callbacks.harness import fit
 
 RECORD = Record("mine", history=[{"step": 0, "epoch": 0, "norm": 1.0}, {"step": 9, "epoch": 1, "norm": 2.0}])
@@ -49,7 +49,7 @@ def test_a_full_disk_keeps_the_previous_file(name):
 
 
 def test_ctrl_c_while_a_checkpoint_is_copied_between_file_systems_keeps_the_last_one(monkeypatch):
-    saver = SaveLastCheckpoint(Path())
+    saver = CheckpointingGuard(Path("checkpoints/last.ckpt"))
     model = fit([saver], enable_checkpointing=True)
 
     def other_file_system(*_):
