@@ -83,6 +83,35 @@ class LFPReading(FitReading, total=False):
     fit_prediction: Tensor  # shaped like `fit`
 
 
+class ForecastReading(Position, total=False):
+    """A reading of LearningForecast, for B bands and S future steps. The first reading holds no forecast."""
+
+    band_edges: Tensor  # (B + 1,)
+    band_error: Tensor  # (B,)
+    loss: float
+    method: str  # "kernel" or "extrapolation"
+    reason: str  # why it extrapolates
+    future_steps: Tensor  # (S,)
+    forecast: Tensor  # (S, B), with the 80% interval from `lower` to `upper`
+    lower: Tensor
+    upper: Tensor
+    baseline: Tensor  # (S, B), by exponential extrapolation
+    learned_at: Tensor  # (B,), ∞ for a band that is not expected by the last of the future steps
+    learned_at_lower: Tensor
+    learned_at_upper: Tensor
+    loss_forecast: Tensor  # (S,)
+    loss_forecast_lower: Tensor
+    loss_forecast_upper: Tensor
+    planned_steps: int
+    final_loss: float  # at `planned_steps`
+    final_loss_lower: float
+    final_loss_upper: float
+    scored: int  # how many earlier forecasts of a band have come due
+    miss: float  # their mean |ln(forecast / measured)|
+    baseline_miss: float
+    coverage: float  # the share of them whose interval held
+
+
 class LyapunovReading(Position, total=False):
     """A reading of LyapunovExponents."""
 

@@ -1,6 +1,7 @@
 """Lightning callbacks that watch a run without changing it."""
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.forecast import LearningForecast
 from lfp_lightning.callbacks.lfp import LFPPrediction
 from lfp_lightning.callbacks.lyapunov import LyapunovExponents
 from lfp_lightning.callbacks.probe import Probe
@@ -13,6 +14,7 @@ __all__ = [
     "Diagnostic",
     "FrequencySpectrum",
     "LFPPrediction",
+    "LearningForecast",
     "LyapunovExponents",
     "NotApplicableError",
     "Probe",

@@ -16,7 +16,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 # Importing the classes is what lets --model and --data name them without a module.
 import lfp_lightning.data
 import lfp_lightning.models  # noqa: F401
-from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction, LyapunovExponents
+from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LearningForecast, LFPPrediction, LyapunovExponents
 from lfp_lightning.cli.parse_errors import constructor_errors, one_line
 from lfp_lightning.cli.plugin_loading import make_plugins
 from lfp_lightning.core.errors import UsageError
@@ -83,6 +83,11 @@ class FitSettings(LightningCLI):
                 default={"class_path": f"lfp_lightning.callbacks.{diagnostic.__name__}"},
                 help=f"{diagnostic.__name__}: --{key}.ARGUMENT sets an argument, and --{key} null turns it off.",
             )
+        parser.add_argument(
+            "--forecast",
+            type=LearningForecast | None,
+            help="--forecast LearningForecast turns it on, and --forecast.ARGUMENT sets an argument.",
+        )
         parser.add_argument("--format_version", type=int, default=CONFIG_FORMAT, help=argparse.SUPPRESS)
         super().add_default_arguments_to_parser(parser)
 
@@ -150,7 +155,7 @@ class FitSettings(LightningCLI):
         others = [*(listed if isinstance(listed, list) else [listed])]
         others += [plugin for setting in self.config.plugins for plugin in make_plugins(setting)]
         taken = {callback.name for callback in others if isinstance(callback, Diagnostic)}
-        ours = [self.config_init[key] for key in _DIAGNOSTICS]
+        ours = [self.config_init[key] for key in (*_DIAGNOSTICS, "forecast")]
         return [*(diagnostic for diagnostic in ours if diagnostic and diagnostic.name not in taken), *others]
 
     def as_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From a model and its data to a forecast."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, overload
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from lfp_lightning.forecast.inputs import (
     training_set,
 )
 from lfp_lightning.forecast.notes import data_notes, kernel_notes, misfit_notes, weight_change_notes
+from lfp_lightning.forecast.pilot import OptimizerLike, copy_with_optimizer, pilot_forecast
+from lfp_lightning.forecast.pilot_result import PilotForecast
 from lfp_lightning.forecast.result import Forecast
 from lfp_lightning.linear.choice import closed_form_kernel
 from lfp_lightning.linear.model import LinearModel
@@ -34,8 +36,48 @@ Method = Literal["auto", "lfp", "empirical"]
 
 _SQUARED_HORIZON = 10**9
 _CROSS_ENTROPY_HORIZON = 2000
+_PILOT_HORIZON = 50  # times the pilot's steps
+_PILOT_POINTS = 1 << 16  # that it trains on
 
 
+@overload
+def forecast(
+    model: nn.Module,
+    data: Any,
+    *,
+    threshold: float = 0.1,
+    lr: float | None = None,
+    momentum: float | None = None,
+    nesterov: bool | None = None,
+    loss: Loss | None = None,
+    frequencies: Frequencies | None = None,
+    basis: BasisName = "auto",
+    direction: Sequence[float] | Tensor | None = None,
+    method: Method = "auto",
+    max_points: int = 4096,
+    max_steps: int | None = None,
+    unpack: Unpack | None = None,
+    forward: Forward | None = None,
+    optimizer: None = None,
+) -> Forecast: ...
+@overload
+def forecast(
+    model: nn.Module,
+    data: Any,
+    *,
+    threshold: float = 0.1,
+    lr: float | None = None,
+    momentum: float | None = None,
+    nesterov: bool | None = None,
+    loss: Loss | None = None,
+    frequencies: Frequencies | None = None,
+    max_points: int = 4096,
+    max_steps: int | None = None,
+    unpack: Unpack | None = None,
+    forward: Forward | None = None,
+    optimizer: OptimizerLike,
+    pilot_steps: int = 200,
+) -> PilotForecast: ...
 @torch.inference_mode(False)
 @borrowed_randomness()
 def forecast(
@@ -55,11 +97,16 @@ def forecast(
     max_steps: int | None = None,
     unpack: Unpack | None = None,
     forward: Forward | None = None,
-) -> Forecast:
+    optimizer: OptimizerLike | None = None,
+    pilot_steps: int = 200,
+) -> Forecast | PilotForecast:
     """When full-batch descent will learn each frequency, how fast it may go, and the function that it will end at.
 
     The network is treated as linear in its weights, so its residual after t plain steps is ``(1 − lr·K/n)ᵗ`` times the
     first. Errors are those of ``FrequencySpectrum``. The model and the random generators are left as they were.
+
+    With an ``optimizer``, a copy of the model is trained for ``pilot_steps`` instead, and each band of frequency is
+    forecast from there as ``LearningForecast`` would. That holds under Adam, and for a network that learns features.
 
     Args:
         model: Any module, as it is before training.
@@ -76,13 +123,16 @@ def forecast(
         method: ``"lfp"`` takes a TwoLayerNet's closed-form kernel, and ``"empirical"`` measures the network's own.
             ``"auto"`` takes the closed form where its assumptions hold.
         max_points: The largest side of the kernel matrix, at most 16,384; larger data is sampled. An empirical kernel
-            has a row for each output of each point.
-        max_steps: How far to look; by default 10⁹ steps, or 2,000 for a classifier.
+            has a row for each output of each point. A pilot needs no matrix, and reads four times as many points.
+        max_steps: How far to look; by default 10⁹ steps, 2,000 for a classifier, or 50 times a pilot.
         unpack: ``batch -> (x, y)``, for unusual batches.
         forward: ``(model, x) -> output``, where that is not ``model(x)``.
+        optimizer: A name in ``torch.optim``, a class, ``parameters -> optimizer``, or an optimizer of the model's
+            weights, which is copied. ``frequencies`` then chooses among the bands.
+        pilot_steps: How long that copy trains.
 
     Returns:
-        A :class:`Forecast`, which prints as a table.
+        A :class:`Forecast`, or with an ``optimizer`` a :class:`PilotForecast`. Either prints as a table.
 
     Example:
         >>> from lfp_lightning.data import SyntheticData
@@ -93,6 +143,23 @@ def forecast(
     """
     _check_options(threshold, method, max_points, max_steps)
     notes: list[str] = []
+    if optimizer is not None:
+        if (method, basis) != ("auto", "auto") or direction is not None:
+            raise UsageError("method, basis and direction belong to the initial kernel. Leave them out of a pilot.")
+        points = training_set(data, _PILOT_POINTS, unpack)
+        return pilot_forecast(
+            *copy_with_optimizer(model, optimizer, lr=lr, momentum=momentum, nesterov=nesterov),
+            points,
+            choose_loss(model, points.y, loss, notes),
+            steps=pilot_steps,
+            horizon=max_steps or _PILOT_HORIZON * pilot_steps,
+            threshold=threshold,
+            max_points=4 * max_points,
+            frequencies=frequencies,
+            time_unit=getattr(data, "time_unit", None),
+            forward=forward,
+            notes=notes,
+        )
     lr, momentum, nesterov = optimizer_settings(model, lr, momentum, nesterov, notes)
     points = training_set(data, max_points, unpack)
     loss = choose_loss(model, points.y, loss, notes)

@@ -9,20 +9,26 @@ import torch
 
 from lfp_lightning.core.files import write_json
 from lfp_lightning.forecast.figure import shown_inputs
+from lfp_lightning.forecast.pilot_result import PilotForecast
 from lfp_lightning.forecast.result import Forecast
 
 _MAX_LISTED_FEATURES = 256  # more are an image's pixels, which nobody reads in a table
 
 
-def save_forecast(forecast: Forecast, directory: Path, *, data: Any = None, steps: int | None = None) -> list[str]:
+def save_forecast(
+    forecast: Forecast | PilotForecast, directory: Path, *, data: Any = None, steps: int | None = None
+) -> list[str]:
     """Write the files and return their names. A ``TableData`` lends its column names and units to the table."""
     write_json(directory / "summary.json", forecast.to_dict())
-    if not forecast.converges:
+    if isinstance(forecast, Forecast) and not forecast.converges:
         return ["summary.json"]
-    figure, files = forecast.plot(steps), ["forecast.png", "forecast.pdf"]
+    figure, files = (
+        forecast.plot(steps) if isinstance(forecast, Forecast) else forecast.plot(),
+        ["forecast.png", "forecast.pdf"],
+    )
     for file in files:
         figure.savefig(directory / file, dpi=130)
-    if forecast.x[0].numel() <= _MAX_LISTED_FEATURES:
+    if isinstance(forecast, Forecast) and forecast.x[0].numel() <= _MAX_LISTED_FEATURES:
         files.append("function.csv")
         _save_function(forecast, directory / files[-1], data, steps)
     return ["summary.json", *files]

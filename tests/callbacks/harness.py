@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from callbacks.fp_energy import FPEnergy
 from callbacks.layer_spectra import LayerSpectra
 from callbacks.sharpness import Sharpness
-from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction, LyapunovExponents
+from lfp_lightning.callbacks import FrequencySpectrum, LearningForecast, LFPPrediction, LyapunovExponents
 from lfp_lightning.testing.subject import Subject, subject_data
 
 BUILT_IN = (FrequencySpectrum, LFPPrediction, LyapunovExponents)
@@ -28,7 +28,8 @@ class UndrawnLayerSpectra(LayerSpectra):
 
 
 def every_diagnostic(**options):
-    return [make(**options) for make in (*BUILT_IN, FPEnergy, UndrawnLayerSpectra, Sharpness)]
+    forecast = LearningForecast(**{"every_n_epochs": 1} | options)
+    return [*(make(**options) for make in (*BUILT_IN, FPEnergy, UndrawnLayerSpectra, Sharpness)), forecast]
 
 
 def make_trainer(callbacks=(), package=pl, **settings):

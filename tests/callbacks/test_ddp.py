@@ -55,8 +55,8 @@ def test_two_ranks_are_unnoticed_and_only_the_first_writes():
 
     diagnostics = every_diagnostic(strict=True)
     assert_unnoticed(run, diagnostics, [0, 2, 4])
-    header, *rows = Path("lightning_logs/version_6/metrics.csv").read_text().splitlines()
-    assert (len(rows), "lfp/gap" in header) == (6 * 3, True)
+    header, *rows = Path("lightning_logs/version_7/metrics.csv").read_text().splitlines()
+    assert (len(rows), "lfp/gap" in header) == (7 * 3, True)
 
 
 def test_one_two_and_three_ranks_agree_on_an_odd_probe():

@@ -368,8 +368,8 @@ def test_several_loggers_and_two_instances_of_each():
     diagnostics = every_diagnostic(strict=True) + every_diagnostic(strict=True, probe_size=9)
     assert_unnoticed(run, diagnostics, EPOCHS)
     for name in "ab":
-        keys = Path(name, "lightning_logs/version_12/metrics.csv").read_text().splitlines()[0].split(",")
-        assert len({key.split("/")[0] for key in keys if "/" in key}) == 12
+        keys = Path(name, "lightning_logs/version_14/metrics.csv").read_text().splitlines()[0].split(",")
+        assert len({key.split("/")[0] for key in keys if "/" in key}) == 14
         assert {"lfp/gap", "lfp_2/gap", "spectrum_2/low_error", "lyapunov/top", "sharpness/top_eigenvalue"} <= set(keys)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from lfp_lightning.cli import main
 from lfp_lightning.cli.fit_settings import FitSettings
+from lfp_lightning.record import load_records
 
 T = (np.arange(40) + 0.5) * (2 * math.pi / 40)
 HEIGHT = np.sin(T) + np.sin(4 * T)
@@ -30,8 +31,25 @@ def test_a_preset_prints_its_table_and_writes_a_config_that_trains_the_same(caps
     assert 10 * low < high
     assert f" {high:,}\n" in capsys.readouterr().out
     assert Path("out/forecast.png").stat().st_size > 10_000
-    model = FitSettings(["--config", "out/config.yaml"]).model
+    settings = FitSettings(["--config", "out/config.yaml"])
+    model, trainer = settings.model, settings.trainer_options()
+    assert trainer["max_epochs"] == -1 and high < trainer["max_steps"] < 2 * high
     assert (model.lr, model.momentum, model.width) == (summary["lr"], 0.5, 512)
+
+
+def test_a_pilots_config_trains_with_its_optimizer_until_its_forecast_is_due(capsys):
+    network = ["--model", "CoordinateNet", "--model.hidden", "[32, 32]", "--model.scale", "2", "--model.lr", "3e-4"]
+    summary = forecast(
+        "--preset", "synthetic", *network, "--optimizer", "Adam", "--pilot_steps", "25", "--max_steps", "300"
+    )
+    assert "Adam at learning rate 0.0003" in capsys.readouterr().out
+    assert Path("out/forecast.png").stat().st_size > 10_000
+    off = ["--spectrum", "null", "--lfp", "null", "--lyapunov", "null", "--wandb", "disabled"]
+    assert main(["fit", "--config", "out/config.yaml", "--run_dir", "run", *off]) == 0
+    (record,) = load_records("run/readings.pt")
+    errors = record.history[1]["band_error"]
+    assert errors[errors.isfinite()].tolist() == pytest.approx([band["error"] for band in summary["bands"]], rel=1e-3)
+    assert record.history[-1]["step"] > max(band["step"] or 0 for band in summary["bands"]) > 25
 
 
 @pytest.mark.parametrize("options", [[], ["--standardize"]])
@@ -91,7 +109,8 @@ def test_too_high_a_rate_is_an_answer_and_not_a_config():
         ("missing.csv", "no file"),
         ("--preset synthetic --target y", "belongs to a file"),
         ("--preset synthetic --threshold 10", "between 0 and 1"),
-        ("--preset synthetic --optimizer Adam", "no --optimizer"),
+        ("--preset synthetic --optimizer Adam --lr_scheduler ConstantLR", "no --ckpt_path or --lr_scheduler"),
+        ("--preset synthetic --pilot_steps 50", "needs an optimizer"),
     ],
 )
 def test_bad_input_gets_a_message_and_leaves_nothing(words, message, capsys):

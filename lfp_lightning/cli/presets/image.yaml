@@ -18,5 +18,9 @@ trainer:
 spectrum:
   init_args:
     schedule: log
+forecast:
+  class_path: lfp_lightning.callbacks.LearningForecast
+  init_args:
+    schedule: [50, 100, 200]
 lfp: null
 lyapunov: null

@@ -49,7 +49,7 @@ class TermErrors:
         class_axis: int | None = None,
         like: "TermErrors | None" = None,
     ) -> None:
-        self.target, self._class_axis = target.detach().cpu().double(), class_axis
+        self.target, self.class_axis = target.detach().cpu().double(), class_axis
         self._mask = None if mask is None else mask.detach().cpu().bool().expand(target.shape)
         counted = self._counted(self.target)
         self.constant = class_axis is None and bool(counted.min() == counted.max())
@@ -113,8 +113,8 @@ class TermErrors:
             reading["total_error"] = size / self._start_size if self._start_size else math.nan
         if self._peak is not None:
             reading["psnr"] = 20 * math.log10(self._peak / size) if size else math.inf
-        if self._class_axis is not None:
-            reading["accuracy"] = self._accuracy(prediction.detach().cpu().view(self.target.shape), self._class_axis)
+        if self.class_axis is not None:
+            reading["accuracy"] = self._accuracy(prediction.detach().cpu().view(self.target.shape), self.class_axis)
         elif 1 < len(report.output_errors) <= _MOST_OUTPUTS_APART and not self.constant:
             reading["output_error"] = self.bands.total_error(residual, per_output=True)
             reading["output_band_error"] = report.output_errors
@@ -148,7 +148,7 @@ class TermErrors:
     def _pixel_range(self, values: Tensor) -> float | None:
         """The range against which PSNR is taken, if the target looks like a picture."""
         unit = self.bands.unit
-        if self.constant or self._class_axis is not None or (unit.kind, unit.domain) != ("cycles", "image"):
+        if self.constant or self.class_axis is not None or (unit.kind, unit.domain) != ("cycles", "image"):
             return None
         low, high = float(values.min()), float(values.max())
         for least, most in _PIXEL_RANGES if len(self.bands.spread) in (1, 3, 4) else ():

@@ -10,13 +10,18 @@ from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.diagnosis import diagnose
 from lfp_lightning.report.finding import DIVERGED, Finding
 from lfp_lightning.report.readings import shape_of
-from lfp_lightning.report.views import lfp, lyapunov, plugin, spectrum
+from lfp_lightning.report.views import forecast, lfp, lyapunov, plugin, spectrum
 from lfp_lightning.report.views.parts import View
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-VIEWS: dict[str, View] = {"spectrum": spectrum.VIEW, "lfp": lfp.VIEW, "lyapunov": lyapunov.VIEW}  # in the page's order
+VIEWS: dict[str, View] = {
+    "spectrum": spectrum.VIEW,
+    "forecast": forecast.VIEW,
+    "lfp": lfp.VIEW,
+    "lyapunov": lyapunov.VIEW,
+}  # in the page's order
 
 
 def view_of(record: Record) -> View:

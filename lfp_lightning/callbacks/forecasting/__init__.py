@@ -1,0 +1,1 @@
+"""What LearningForecast needs to know of a Trainer."""

@@ -1,0 +1,28 @@
+"""Forecasts from the measured curves alone."""
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.measure.forecasting.curves import Curves
+from lfp_lightning.measure.forecasting.rates import Rates
+
+_KEPT_SLOPE = 0.85
+# ln E falls as this power of the time: less for a band that is further on, since its easy part has gone.
+_POWER, _POWER_PER_LOG_ERROR, _LEAST_LOG_ERROR = 0.75, 0.4, -2.3
+
+
+def exponential(measured: Curves, steps: Tensor) -> Curves:
+    """The plain baseline: each error goes on falling by the same factor a step as over the last half of the run."""
+    step = measured.last
+    return Curves(steps, measured.recent(step) + (steps - step)[:, None] * measured.slope(step / 2).clamp_max(0))
+
+
+def damped_trend(measured: Curves, steps: Tensor, rates: Rates) -> Curves:
+    """Each error goes on falling at its present rate, but ever more slowly, on the clock of the learning rate."""
+    step, now = measured.last, measured.recent(measured.last)
+    # Where the rate is about to rise, as in a warm-up, the present slope says little about the slope at the new rate.
+    unit = max(float(rates.values[0]), float(rates.values[:step].mean()), 1e-300)
+    time = 1 + rates.clock(steps)[:, None] / (unit * step)
+    power = _POWER + _POWER_PER_LOG_ERROR * now.clamp(_LEAST_LOG_ERROR, 0)
+    elapsed = (torch.expm1(power * time.log()) / power).where(power != 0, time.log())
+    return Curves(steps, now + _KEPT_SLOPE * step * measured.slope(2 * step / 3).clamp_max(0) * elapsed)

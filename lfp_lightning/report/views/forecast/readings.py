@@ -1,0 +1,42 @@
+"""What the charts and findings of a forecast take from its record."""
+
+import math
+
+import torch
+
+from lfp_lightning.measure.forecasting.curves import Curves, log_of
+from lfp_lightning.measure.spectra.units import Unit
+from lfp_lightning.record import ForecastReading, Record
+
+Forecasts = Record[ForecastReading]
+_LOOK_BACK = 10
+
+
+def unit_of(record: Forecasts) -> Unit:
+    return Unit(**record.context.get("unit", {}))
+
+
+def issued(record: Forecasts) -> list[ForecastReading]:
+    """The readings that hold a whole forecast, for the bands that the last one has."""
+    found = [r for r in record.history if {"future_steps", "forecast", "lower", "upper", "learned_at"} <= r.keys()]
+    return [reading for reading in found if reading["band_error"].shape == record.context["measured_error"].shape[1:]]
+
+
+def measured(record: Forecasts) -> Curves:
+    return Curves(record.context["measured_steps"], log_of(record.context["measured_error"]))
+
+
+def band_names(record: Forecasts, reading: ForecastReading) -> list[str]:
+    return unit_of(record).labels(reading["band_edges"].tolist())
+
+
+def early_forecast(record: Forecasts) -> ForecastReading | None:
+    """The forecast that was made nearest to a tenth of the way through the run so far, and by half of the way."""
+    last = measured(record).last
+    early = [reading for reading in issued(record) if 2 * reading["step"] <= last]
+    return min(early, key=lambda reading: abs(math.log(_LOOK_BACK * reading["step"] / last)), default=None)
+
+
+def open_bands(record: Forecasts, reading: ForecastReading) -> list[int]:
+    """The bands that were still to be learned at a reading."""
+    return torch.nonzero(reading["learned_at"] > reading["step"])[:, 0].tolist()
