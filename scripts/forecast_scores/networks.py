@@ -1,0 +1,93 @@
+"""The networks on which the forecast is scored, each a plain module of a few lines."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+TUNED_FAMILIES = ("relu", "tanh", "silu", "gaussian", "siren", "positional", "fourier-relu", "fourier-gelu")
+NEW_FAMILIES = ("gabor", "residual-norm")  # No constant was chosen on these.
+
+
+class Apply(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+class Waves(nn.Module):
+    """Sines and cosines of the input at fixed frequencies (inputs, count)."""
+
+    frequencies: Tensor
+
+    def __init__(self, frequencies: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", frequencies)
+
+    def forward(self, x: Tensor) -> Tensor:
+        phase = x @ self.frequencies
+        return torch.cat([phase.sin(), phase.cos()], dim=-1)
+
+
+class Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def mlp(sizes: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
+    layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def coordinate_network(family: str, inputs: int, outputs: int, width: int, depth: int, scale: float) -> nn.Module:
+    """A network on [-1, 1]^inputs with ``depth`` hidden layers. ``scale`` is the frequency that it starts out with."""
+    hidden = [width] * depth + [outputs]
+    if family in ("positional", "fourier-relu", "fourier-gelu"):
+        octaves = torch.pi * 2.0 ** torch.arange(max(2, round(math.log2(scale))))
+        positional = torch.kron(torch.eye(inputs), octaves[None] / 2)
+        frequencies = positional if family == "positional" else torch.randn(inputs, width // 2) * scale / 2
+        activation = nn.GELU if family == "fourier-gelu" else nn.ReLU
+        return nn.Sequential(Waves(frequencies), mlp([2 * frequencies.shape[1], *hidden], activation))
+    if family == "residual-norm":
+        blocks = [Residual(nn.LayerNorm(width), mlp([width] * 3, nn.ELU)) for _ in range(depth - 1)]
+        first = nn.Linear(inputs, width)
+        return nn.Sequential(Apply(lambda x: x * scale / 4), first, nn.ELU(), *blocks, nn.Linear(width, outputs))
+    activations: dict[str, Callable[[], nn.Module]] = {
+        "relu": nn.ReLU,
+        "tanh": nn.Tanh,
+        "silu": nn.SiLU,
+        "gaussian": lambda: Apply(lambda z: (-z * z).exp()),
+        "gabor": lambda: Apply(lambda z: (2 * z).cos() * (-z * z / 2).exp()),
+        "siren": lambda: Apply(torch.sin),
+    }
+    network = mlp([inputs, *hidden], activations[family])
+    first, *rest = (layer for layer in network if isinstance(layer, nn.Linear))
+    with torch.no_grad():
+        gain = scale if family == "siren" else scale / 3
+        first.weight.mul_(gain)
+        first.bias.mul_(gain)
+        for layer in rest[:-1] if family == "siren" else ():
+            layer.weight.mul_(6**0.5)
+    return network
+
+
+class NBeats(nn.Module):
+    """Generic N-BEATS: each block subtracts what it explains of the past, and adds its part of the future."""
+
+    def __init__(self, past: int, future: int, width: int, blocks: int) -> None:
+        super().__init__()
+        self.sizes = [past, future]
+        self.blocks = nn.ModuleList(mlp([past, width, width, width, past + future], nn.ReLU) for _ in range(blocks))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = []
+        for block in self.blocks:
+            explained, part = block(x).split(self.sizes, dim=-1)
+            x = x - explained
+            parts.append(part)
+        return torch.stack(parts).sum(0)

@@ -1,0 +1,86 @@
+"""The scores of many runs' forecasts, as a Markdown table."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from lfp_lightning.measure.forecasting import scoring
+from lfp_lightning.measure.forecasting.curves import Curves, log_of
+from lfp_lightning.record import Reading
+from scripts.forecast_scores.training import SCORED_STEPS, Outcome
+
+COLUMNS = (
+    "Runs",
+    "Method",
+    "Median miss at 2×, 4×, 10×",
+    "Mean at 4×",
+    "Step learned: median factor, within 2",
+    "Learned in the run: right",
+    "Interval held",
+    "Final loss: median factor",
+    "Passes",
+)
+_THRESHOLD = 0.1
+
+
+def _curves(reading: Reading, key: str) -> Curves:
+    steps = torch.cat([torch.tensor([reading["step"]]), reading["future_steps"]])
+    return Curves(steps, log_of(torch.cat([reading["band_error"][None], reading[key]])))
+
+
+def _forecasts(outcomes: Sequence[Outcome], steps: Sequence[int]) -> Iterator[tuple[Reading, Curves, Outcome]]:
+    for outcome in outcomes:
+        context = outcome.record.context
+        measured = Curves(context["measured_steps"], log_of(context["measured_error"]))
+        yield from ((reading, measured, outcome) for reading in outcome.record.history if reading["step"] in steps)
+
+
+def _learned_steps(reading: Reading, measured: Curves, key: str) -> tuple[Tensor, Tensor]:
+    """The forecast and the real step of each band that was open. A spike that dips below does not count as learned."""
+    later = measured.since(reading["step"]).steps
+    smooth = Curves(later, torch.stack([measured.level(0.9 * step, 1.1 * step) for step in later.tolist()]))
+    is_open = measured.recent(reading["step"]) > math.log(_THRESHOLD)
+    expected = reading["learned_at"] if key == "forecast" else _curves(reading, key).crossings(_THRESHOLD)
+    return expected[is_open], smooth.crossings(_THRESHOLD)[is_open]
+
+
+def _loss_factor(reading: Reading, outcome: Outcome) -> float:
+    """A loss counts as no lower than that of a 2% error."""
+    steps, losses = outcome.record.context["measured_steps"], outcome.record.context["measured_loss"]
+    floor, real = 0.02**2 * float(losses[0]), float(losses[steps >= 0.9 * steps[-1]].quantile(0.5))
+    return math.exp(abs(math.log(max(reading["final_loss"], floor) / max(real, floor))))
+
+
+def row(name: str, outcomes: Sequence[Outcome], key: str, steps: Sequence[int] = SCORED_STEPS) -> str:
+    """The scores of the forecasts made at ``steps``, or with ``key="baseline"`` those of exponential extrapolation."""
+    found = list(_forecasts(outcomes, steps))
+    misses = [torch.cat([scoring.misses([_curves(r, key)], m, [h]) for r, m, _ in found]) for h in scoring.HORIZONS]
+    factors, right = [], []
+    for reading, measured, _ in found:
+        expected, real = _learned_steps(reading, measured, key)
+        right += ((expected <= measured.last) == (real <= measured.last)).tolist()
+        factors += (expected / real)[real <= measured.last].log().abs().exp().tolist()
+    within = statistics.mean(factor <= 2 for factor in factors) if factors else math.nan
+    cells = [
+        name,
+        "Exponential",
+        ", ".join(f"{miss.median():.3f}" for miss in misses),
+        f"{misses[1].mean():.3f}",
+        f"{statistics.median(factors):.2f}, {within:.0%}" if factors else "none learned",
+        f"{statistics.mean(right):.0%}",
+        "",
+        "",
+        "",
+    ]
+    if key == "forecast":
+        share = statistics.mean(reading["method"] == "kernel" for reading, _, _ in found)
+        held = torch.cat([scoring.covered([(_curves(r, "lower"), _curves(r, "upper"))], m) for r, m, _ in found])
+        passes = [count for outcome in outcomes for count in outcome.passes]
+        cells[1] = {1: "Kernel", 0: "Damped trend"}.get(share, f"Kernel ({share:.0%})")  # type: ignore[call-overload]
+        cells[6] = f"{held.double().mean():.0%}"
+        cells[7] = f"{statistics.median(_loss_factor(reading, outcome) for reading, _, outcome in found):.2f}"
+        cells[8] = f"{statistics.median(passes):.0f}" if passes else ""
+    return f"| {' | '.join(cells)} |"
