@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test test-oldest lint bench
+.PHONY: docs demo test test-libraries test-oldest lint bench
 
 demo: .venv/.dev
 	$(BIN)/lfp demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The diagnostics inside other people's libraries. Nothing is downloaded but the packages.
+test-libraries: .venv/.dev .venv/.libraries
+	$(BIN)/pytest -n 2 --dist worksteal tests/libraries
 
 # The same tests on the oldest releases that pyproject.toml allows.
 test-oldest: .venv-oldest/.installed

@@ -5,6 +5,7 @@ from lfp_lightning.callbacks.forecast import LearningForecast
 from lfp_lightning.callbacks.lfp import LFPPrediction
 from lfp_lightning.callbacks.lyapunov import LyapunovExponents
 from lfp_lightning.callbacks.probe import Probe
+from lfp_lightning.callbacks.recommended import diagnostics
 from lfp_lightning.callbacks.spectrum import FrequencySpectrum
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.observing.observation import Step
@@ -21,4 +22,5 @@ __all__ = [
     "Step",
     "Term",
     "UsageError",
+    "diagnostics",
 ]

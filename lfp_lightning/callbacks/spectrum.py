@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from lfp_lightning.callbacks.comparison import by_frequency, coordinates, declared_frequencies, holds_tokens
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.callbacks.engine.options import SharedOptions
 from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.callbacks.spectra.peaks import Peaks
@@ -58,6 +59,7 @@ class FrequencySpectrum(Diagnostic):
     kind = "spectrum"
     default_name = "spectrum"
     default_probe_size = 2048
+    fewest_readings = 11
     reads_sharded_models = True
     stands_down_on_errors = True
 
@@ -69,7 +71,7 @@ class FrequencySpectrum(Diagnostic):
         direction: Sequence[float] | Tensor | None = None,
         axes: int | Sequence[int] | None = None,
         threshold: float = 0.1,
-        **options: Any,
+        **options: Unpack[SharedOptions],
     ) -> None:
         super().__init__(**options)
         check_basis_name(basis)

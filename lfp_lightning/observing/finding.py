@@ -48,7 +48,8 @@ def candidates(loss: Tensor | None, recorder: Recorder, declarations: list[Decla
     keyed: dict[Key, Candidate] = {("declared", index): candidate for index, candidate in enumerate(declared)}
     counts: Counter = Counter()
     for candidate in sorted(found.values(), key=lambda candidate: getattr(candidate.origin, "order", 0)):
-        if nodes.isdisjoint(graph.through_transparent(candidate.node)):
+        sides = (candidate.node, candidate.witness.grad_fn)  # A declared residual is the difference itself.
+        if all(nodes.isdisjoint(graph.through_transparent(side)) for side in sides):
             site = getattr(candidate.origin, "site", None)
             keyed[site, counts[site]] = candidate
             counts[site] += 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction, LyapunovExponents
+from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction, LyapunovExponents, diagnostics
 from tests.callbacks.harness import assert_readings_are_finite, assert_same_weights, column
 from tests.libraries.set_ups import SET_UPS
 
@@ -47,17 +47,25 @@ class Observed(Diagnostic):
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_the_step_is_observed_and_the_run_is_unchanged(name):
-    observed, spectrum, exponents, twin = diagnostics = [
+    observed, spectrum, exponents, twin = callbacks = [
         Observed(name=name, strict=True),
         *(make(strict=True) for make in (FrequencySpectrum, LyapunovExponents, LFPPrediction)),
     ]
-    assert_same_weights(SET_UPS[name](diagnostics), SET_UPS[name]())
+    assert_same_weights(SET_UPS[name](callbacks), SET_UPS[name]())
     assert column(observed, "rebuilt") == pytest.approx(column(observed, "own"), rel=1e-5)
     assert set(column(observed, "shape")) == {LOSSES[name][1]}
     for diagnostic in (spectrum, exponents, twin):
         assert (diagnostic.history[0]["step"], diagnostic.history[-1]["step"], diagnostic.failures) == (0, 6, [])
         assert_readings_are_finite(diagnostic)
     assert twin.history[0]["gap"] < 1e-4 and 0 < twin.history[-1]["gap"] < math.inf
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+def test_the_one_line_ends_with_a_report(name, capsys):
+    *watching, closing = diagnostics(strict=True)
+    assert_same_weights(SET_UPS[name]([*watching, closing]), SET_UPS[name]())
+    assert f"Report: {closing.path}" in capsys.readouterr().out and closing.path.stat().st_size
+    assert [one.history[-1]["step"] for one in watching if one.name != "held_out"] == [6, 6, 6]
 
 
 def test_pina_has_a_term_for_each_condition():
@@ -76,7 +84,7 @@ def test_a_darts_model_can_be_saved_with_the_diagnostics_in_it():
     from darts import TimeSeries
     from darts.models import NBEATSModel
 
-    callbacks = [FrequencySpectrum(strict=True), LyapunovExponents(strict=True), LFPPrediction(strict=True)]
+    callbacks = diagnostics(lfp=True, strict=True)
     settings = {"accelerator": "cpu", "callbacks": callbacks, "enable_progress_bar": False}
     model = NBEATSModel(8, 4, num_stacks=1, layer_widths=8, n_epochs=1, pl_trainer_kwargs=settings)
     model.fit(TimeSeries.from_values(torch.arange(60.0).sin().numpy())).save("model.pt")

@@ -185,6 +185,14 @@ def test_a_declared_term_leads_under_its_name_and_is_not_found_twice():
     assert [term.name for term in terms] == ["boundary", "term 2"] and torch.equal(terms[0].inputs, X[:2] + 1)
 
 
+def test_a_declared_residual_is_not_found_again_as_a_difference():
+    def step(net, x):
+        lfp_lightning.observe(residual := net(x) - Y, inputs=x, name="equation")
+        return residual.square().mean()
+
+    assert [term.name for term in observed(step)[2]] == ["equation"]
+
+
 def test_observe_does_nothing_in_training_and_names_a_mistake_in_a_reading():
     assert lfp_lightning.observe("anything", object()) is None
     with pytest.raises(ValueError, match=r"shape \(12, 3\) with a target of shape \(12, 2\)"):

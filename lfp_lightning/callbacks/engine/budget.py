@@ -14,6 +14,7 @@ from lfp_lightning.core.errors import UsageError
 _ALWAYS_FREE = 0.25
 _CHEAP_READING_SECONDS = 0.1
 _FEWEST_POINTS = 128
+_EARLY_STEP = 2
 
 
 def planned_steps(trainer: pl.Trainer) -> int | None:
@@ -53,10 +54,14 @@ class Budget:
         return time.perf_counter() - self._began
 
     def _marks(self, after: int) -> list[int]:
-        """The steps from which a reading is due whatever it costs: most of them late, where a diagnosis looks."""
+        """The steps from which a reading is due whatever it costs: most of them late, where a diagnosis looks.
+
+        One is in the first steps, where a rate that is too high overshoots.
+        """
         if self._end is None:
             return [1 << after.bit_length()] if self._fewest else []
-        marks = (math.ceil(self._end * (index / self._fewest) ** 1.5) for index in range(1, self._fewest))
+        marks = [math.ceil(self._end * (index / self._fewest) ** 1.5) for index in range(1, self._fewest)]
+        marks[:1] = [min(mark, _EARLY_STEP) for mark in marks[:1]]
         return [mark for mark in marks if mark > after]
 
     def grants(self, step: int) -> bool:
