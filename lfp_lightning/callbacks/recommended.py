@@ -102,10 +102,11 @@ def diagnostics(
     shared = Budget(shares["spectra"])
     for spectrum in spectra:
         spectrum.options = replace(spectrum.options, budget=shared)
+    own_probe = {key: value for key, value in options.items() if key != "probe_size"}  # Exponents need few points.
     return [
         *spectra,
         LearningForecast(budget=shares["forecast"], **options),
-        LyapunovExponents(schedule="log", budget=shares["exponents"], **options | {"probe_size": None}),
+        LyapunovExponents(schedule="log", budget=shares["exponents"], **own_probe),
         *([LFPPrediction(schedule="log", budget=whole, **options)] if lfp else []),
         ClosingReport(report_path),
     ]

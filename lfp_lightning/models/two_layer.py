@@ -22,8 +22,6 @@ from lfp_lightning.theory.products import StoredProduct, largest_eigenvalue
 from lfp_lightning.theory.two_layer_kernel import Activation, Biases, Magnitudes, TwoLayerKernel
 
 _ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid}
-_MAX_DIRECT_ENTRIES = 2**15
-_ALIGNED_ENTRIES = 16  # a cache line of float32
 _CHUNK_ENTRIES = 2**20  # hidden activations held at once
 _MAX_GATED_COLUMNS = 32
 _SCALE_TOLERANCE = 0.02
@@ -111,22 +109,7 @@ class TwoLayerNet(SupervisedModule):
         x = x.flatten(1) if x.ndim > 1 else x[:, None]
         if x.shape[1] != self.in_features:
             raise ValueError(f"The network has in_features={self.in_features}, but an input has {x.shape[1]} values.")
-        # On both routes the halves are summed apart, so that they cancel exactly at first. Evaluation keeps to one, so
-        # that the layers found in a model around this one are the same for a small probe as for a large one.
-        direct = self.training and len(x) * self.width <= _MAX_DIRECT_ENTRIES and self._halves_align(len(x))
-        return (self._sum_directly(x) if direct else self._sum_in_chunks(x)) / math.sqrt(self.width)
-
-    def _halves_align(self, rows: int) -> bool:
-        """Whether two halves that share a tensor each start a cache line. If not, BLAS may round them differently."""
-        sizes = (self.width // 2, rows * self.out_features)
-        return self._parts == 1 or all(size % _ALIGNED_ENTRIES == 0 for size in sizes)
-
-    def _sum_directly(self, x: Tensor) -> Tensor:
-        """In as few operations as can be, since at this size each costs more to call than to compute."""
-        halves = (self._parts, self.width // self._parts, -1)
-        bias = (torch.linalg.vector_norm(self.w, dim=1) * self.c).view(halves)
-        hidden = torch.baddbmm(bias, self.w.view(halves), x.T.expand(self._parts, -1, -1))
-        return torch.bmm(_ACTIVATIONS[self._law.activation](hidden).mT, self.a.view(halves)).sum(0)
+        return self._sum_in_chunks(x) / math.sqrt(self.width)
 
     def _sum_in_chunks(self, x: Tensor) -> Tensor:
         x = F.pad(x, (0, 1), value=1.0)
@@ -138,7 +121,7 @@ class TwoLayerNet(SupervisedModule):
         gated = self._law.activation == "relu" and len(inner) * self.out_features <= _MAX_GATED_COLUMNS
         outer = (inner[:, None] * a).flatten(0, 1) if gated else a
         views = zip(inner.chunk(self._parts, dim=1), outer.chunk(self._parts, dim=1), strict=True)
-        # Copies of the halves align at any size, where views of them may not.
+        # The halves are summed apart, to cancel exactly at first. BLAS rounds by alignment, so each is a copy.
         parts = [(weights.clone(), readout.clone()) for weights, readout in views]
         outputs = []
         for rows in x.split(max(16, _CHUNK_ENTRIES // self.width)):

@@ -85,7 +85,8 @@ class RememberedProduct(Product):
 
     Full-batch descent never leaves the Krylov space of K and its first residual, and to rounding that space has a few
     hundred dimensions however long the run. So k true products serve every step, each of which then costs O(n·k), as
-    in K's eigenbasis, without the O(n³) of finding it.
+    in K's eigenbasis, without the O(n³) of finding it. It matters most where K is too large to store, and each true
+    product would rebuild it.
 
     A few random witnesses, kept orthogonal to the basis and stored in front of it, measure a vector's distance from the
     span. One pass thus gives the coordinates and tells whether they suffice. For tensors on the CPU.

@@ -43,14 +43,18 @@ class _TimedTwin(LFPPrediction):
         self.twin: list[float] = []
         self.network_times: list[float] = []
 
-    def on_train_batch_start(self, *arguments: Any) -> None:
-        self.twin.append(seconds(partial(super().on_train_batch_start, *arguments), self.device))
+    def before_batch(self, *arguments: Any) -> None:
+        self.twin.append(seconds(partial(super().before_batch, *arguments), self.device))
         self._started = time.perf_counter()
+
+    def before_step(self, *arguments: Any) -> None:
+        seconds(lambda: None, self.device)
+        self._between = seconds(partial(super().before_step, *arguments), self.device)
 
     def after_step(self, *arguments: Any) -> None:
         seconds(lambda: None, self.device)
-        self.network_times.append(time.perf_counter() - self._started)
-        self.twin[-1] += seconds(partial(super().after_step, *arguments), self.device)
+        self.network_times.append(time.perf_counter() - self._started - self._between)
+        self.twin[-1] += self._between + seconds(partial(super().after_step, *arguments), self.device)
 
 
 @benchmark

@@ -7,7 +7,7 @@ the answer as ``answer.npy`` beside that file, and prints the seconds taken.
 import sys
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +40,7 @@ def prediction_work(problem: Any) -> dict[str, Callable[[], Any]]:
         predict = nt.predict.gradient_descent_mse(train, y)
         return partial(predict, fx_train_0=None, fx_test_0=0.0, k_test_train=test)
 
-    cached = cache(set_up)
-    compiled = cache(lambda: jax.jit(cached()))
-    return {
-        "eager": lambda: cached()(times[-1]),
-        "jit": lambda: compiled()(times[-1]),
-        "all times at once": lambda: set_up()(times),
-    }
+    return {"all times at once": lambda: set_up()(times)}
 
 
 def tangent_kernel_work(problem: Any) -> dict[str, Callable[[], Any]]:

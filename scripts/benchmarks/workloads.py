@@ -46,12 +46,12 @@ def _rows(batch: int, steps: int) -> int:
 
 
 def siren(options: dict[str, Any], steps: int) -> None:
-    """Width 256 on all 128 × 128 pixels at once, so an epoch is one step."""
+    """Width 256 on all 128 × 128 pixels at once."""
     torch.manual_seed(0)
     grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 128)] * 2)
     picture = (40 * grid.square().sum(1, keepdim=True)).sin() * (3 * grid[:, :1]).cos()
-    model = _Wrapper(CoordinateNet(), lambda net, batch: F.mse_loss(net(batch[0]), batch[1]))
-    Trainer(**options).fit(model, DataLoader([(grid, picture)] * steps))
+    model = _Wrapper(CoordinateNet(width=256).layers, lambda net, batch: F.mse_loss(net(batch[0]), batch[1]))
+    Trainer(**options).fit(model, DataLoader(TensorDataset(*(t.expand(steps, -1, -1) for t in (grid, picture)))))
 
 
 def nbeats(options: dict[str, Any], steps: int) -> None:

@@ -16,7 +16,7 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 @pytest.mark.parametrize(("d", "outputs"), [(1, 1), (3, 2), (40, 3)])
-@pytest.mark.parametrize(("rows", "width"), [(16, 32), (9, 30), (1200, 30)])  # only the first is summed directly
+@pytest.mark.parametrize(("rows", "width"), [(16, 32), (9, 30), (1200, 30)])
 def test_values_and_gradients_are_those_of_equation_5(rows, width, d, outputs, activation):
     torch.manual_seed(0)
     net = TwoLayerNet(d, width, 1.0, 2.0, 1.0, activation=activation, out_features=outputs).double()
@@ -39,15 +39,13 @@ def test_starts_at_zero_with_fixed_magnitudes_and_takes_images():
 
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("unit", [1, 16])  # multiples of 16 align in memory, and so may be summed directly
-def test_the_halves_cancel_exactly_at_any_size(unit, dtype, activation):
+def test_the_halves_cancel_exactly_at_any_size(dtype, activation):
     torch.manual_seed(0)
-    limits = torch.tensor([14, 300 // unit, 200 // unit, 3])
+    limits = torch.tensor([14, 300, 200, 3])
     for d, half, rows, outputs in (torch.rand(60, 4) * limits + 1).int().tolist():
-        net = TwoLayerNet(d, 2 * half * unit, activation=activation, out_features=outputs).to(dtype)
-        x = torch.randn(rows * unit, d, dtype=dtype)
-        for training in (True, False):
-            assert torch.equal(net.train(training)(x), x.new_zeros(len(x), outputs))
+        net = TwoLayerNet(d, 2 * half, activation=activation, out_features=outputs).to(dtype)
+        x = torch.randn(rows, d, dtype=dtype)
+        assert torch.equal(net(x), x.new_zeros(len(x), outputs))
 
 
 def test_sobol_draws_are_closer_to_the_kernel_than_independent_ones():

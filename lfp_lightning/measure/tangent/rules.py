@@ -71,7 +71,8 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
 
 def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
     """A dual weight is a view, through which no sparse gradient passes."""
-    return F.embedding(*args, **kwargs | {"sparse": False})
+    kwargs["sparse"] = False
+    return F.embedding(*args, **kwargs)
 
 
 def batch_norm(
