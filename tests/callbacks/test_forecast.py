@@ -1,12 +1,15 @@
 """LearningForecast in real Trainers, against what those runs then do."""
 
 import math
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+import wandb
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.loggers import WandbLogger
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
@@ -16,6 +19,7 @@ from lfp_lightning.callbacks import FrequencySpectrum, LearningForecast
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.record import load_records
 from tests.callbacks.harness import assert_same_weights, make_trainer, seed, steps_of
+from tests.wandb_files import read_run
 
 X = ((torch.arange(64.0) + 0.5) / 32 - 1)[:, None]
 Y = (math.pi * X).sin() + 0.5 * (4 * math.pi * X).sin() + 0.3 * (9 * math.pi * X).cos()
@@ -263,6 +267,20 @@ def test_early_stopping_ends_a_hopeless_run_and_spares_a_good_one():
         return train([LearningForecast(), stop], 120, Features, optimizer=sgd(lr), data=data).global_step
 
     assert (steps_taken(0.001), steps_taken(0.3)) == (30, 120)
+
+
+def test_its_numbers_and_its_picture_reach_wandb():
+    forecast = LearningForecast(strict=True)
+    try:
+        train([forecast], 30, logger=WandbLogger(offline=True))
+    finally:
+        wandb.finish()
+        wandb.teardown()
+    rows, _, files = read_run(Path.cwd())
+    losses = {row["trainer/global_step"]: row["forecast/final_loss"] for row in rows if "forecast/final_loss" in row}
+    assert losses == pytest.approx({step: at(forecast, step)["final_loss"] for step in (25, 30)})
+    (picture,) = (row["forecast/bands.filenames"][0] for row in rows if "forecast/bands.filenames" in row)
+    assert (files / picture).stat().st_size > 10_000
 
 
 def labels():

@@ -67,6 +67,8 @@ def test_the_kernel_is_the_dense_gauss_newton_one_with_adams_diagonal(link, opti
     term = WhitenedTerm(f, residual, gradient, link, 1)
     kernel = PreconditionedKernel([term], update_rule(optimizer, [0.5, 1.0]))
     dense = curvature @ (jacobian * diagonal) @ jacobian.T
+    one, other = torch.randn(2, 21, dtype=torch.float64)
+    assert one @ kernel(other) == pytest.approx(other @ kernel(one))  # which Lanczos relies on
     vector, expected = kernel.residual, gradient.flatten()
     for _ in range(3):
         torch.testing.assert_close(term.colour(vector.view(7, 3)).flatten(), expected, rtol=1e-6, atol=1e-10)

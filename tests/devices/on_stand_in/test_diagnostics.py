@@ -8,13 +8,13 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction, LyapunovExponents
+from lfp_lightning.callbacks import FrequencySpectrum, LearningForecast, LFPPrediction, LyapunovExponents
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.forecast import forecast
 from lfp_lightning.measure import lyapunov_exponents
 from lfp_lightning.models import MLP, TwoLayerNet
 from lfp_lightning.testing.subject import Subject
-from tests.callbacks.harness import assert_same_weights, assert_unnoticed, fit, loader, seed
+from tests.callbacks.harness import assert_same_weights, assert_unnoticed, fit, loader, make_trainer, seed
 from tests.devices.stand_in.device import DEVICE, like, state
 from tests.devices.stand_in.trainers import CountWaits, on_fake
 
@@ -37,6 +37,19 @@ def test_a_forecast_is_that_of_the_cpu(make, kind):
     assert (found.method, found.steps[0]) == (expected.method, pytest.approx(expected.steps[0], rel=0.01))
     x = data.points()[0]
     torch.testing.assert_close(found.predict(x, 100).cpu(), expected.predict(x, 100), rtol=1e-3, atol=1e-4)
+
+
+def test_the_kernel_of_a_run_and_of_a_pilot_forecast_as_on_the_cpu(kind):
+    def last_readings(device, **settings):
+        seed()
+        model, watcher = MLP(1, hidden=[16], lr=0.01), LearningForecast(strict=True)
+        pilot = forecast(model.to(device), SyntheticData(), optimizer="Adam", pilot_steps=8)
+        make_trainer([watcher], max_steps=8, **settings).fit(model.cpu(), SyntheticData())
+        return watcher.history[-1], pilot.reading
+
+    for found, expected in zip(last_readings(DEVICE, **on_fake()), last_readings("cpu"), strict=True):
+        assert (found["method"], found.get("reason")) == ("kernel", None)
+        torch.testing.assert_close(found["forecast"][:12], expected["forecast"][:12], rtol=0.02, atol=0, equal_nan=True)
 
 
 class Sequence(nn.Module):

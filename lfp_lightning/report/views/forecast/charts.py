@@ -87,7 +87,7 @@ def _bands_chart(
             _ahead(fan, 100 * float(fan["band_error"][band]), 100 * as_array(values[:, band]), until)
             for values in (fan["forecast"], fan["lower"], fan["upper"])
         )
-        series.append(Series(name, x, y, color, "dashed", band=(low, high)))
+        series.append(Series("Forecast, with its 80% interval", x, y, color, "dashed", band=(low, high)))
     shown = errors[:, _shown_bands(record)]
     top = float(np.clip(np.nanmax(shown[steps >= fan["step"] / _FOLLOWED], initial=0), 100, 1e4))
     return Chart(
