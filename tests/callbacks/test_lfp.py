@@ -302,8 +302,8 @@ def test_a_diverged_twin_is_said_to_be_so():
 
 
 class Wide(TwoLayerNet):
-    def __init__(self, lr=2e-3, **options):
-        super().__init__(2, 4096, bias_range=2.0, lr=lr, **options)
+    def __init__(self, lr=2e-3, width=4096, **options):
+        super().__init__(2, width, bias_range=2.0, lr=lr, **options)
 
 
 class WideWithScheduleAndMSE(Wide):
@@ -330,7 +330,8 @@ def small_inputs():
     ],
 )
 def test_closed_form_follows_real_training_on_mini_batches(module, settings):
-    prediction, _ = follow(module, train=small_inputs, precision="32-true", **settings)
+    # At width 4,096 the gap is near the limit, and which side it falls on depends on the neurons that torch draws.
+    prediction, _ = follow(partial(module, width=16384), train=small_inputs, precision="32-true", **settings)
     first, last = prediction.history[0], prediction.history[-1]
     assert set(column(prediction, "method")) == {"lfp"}
     # Finite width leaves a gap. A wrong rate, momentum or batch would leave one like the movement itself.

@@ -69,6 +69,7 @@ class Started(LightningEnvironment):
         pass
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch runs FSDP2 on GPUs only")
 def test_a_sharded_model_has_the_spectrum_of_the_whole_one_and_the_other_diagnostics_stand_down():
     ranks = start_fresh(partial(on_each_rank, find_free_network_port()), 2)
     while not ranks.join():

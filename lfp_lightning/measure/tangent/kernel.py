@@ -195,7 +195,7 @@ def _jacobian(
     width = sum((part.stop - part.start) * (1 + chosen[name].is_complex()) for name, part in columns.items())
     jacobian = torch.empty(len(x), len(outputs), width, dtype=dtype, device=x.device)
     chunk = max(1, min(64, _MAX_VMAP_ENTRIES // sum(parameter.numel() for parameter in chosen.values())))
-    for rows, block in zip(x.split(chunk), jacobian.split(chunk), strict=True):
+    for number, rows in enumerate(x.split(chunk)):
         for position, index in enumerate(outputs):
             try:
                 gradients = gradients_of(rows, index)
@@ -204,7 +204,6 @@ def _jacobian(
                 gradients = looped(rows, index)
             parts = [g.reshape(len(rows), -1)[:, part] for g, part in zip(gradients, columns.values(), strict=True)]
             # Both parts of a complex weight are weights.
-            block[:, position] = torch.cat(
-                [torch.view_as_real(p.resolve_conj()).flatten(1) if p.is_complex() else p for p in parts], dim=1
-            )
+            parts = [torch.view_as_real(p.resolve_conj()).flatten(1) if p.is_complex() else p for p in parts]
+            jacobian[number * chunk : (number + 1) * chunk, position] = torch.cat(parts, dim=1).detach()
     return jacobian

@@ -11,7 +11,7 @@ from lfp_lightning.record import load_records
 from lfp_lightning.testing import check_plugin
 from lfp_lightning.testing.processes import can_fork
 from tests.data.class_folders import write_class_folders
-from tests.devices.stand_in.device import DEVICE
+from tests.devices.stand_in.device import DEVICE, like
 from tests.devices.stand_in.trainers import auto_is_fake
 
 SHORTER = {
@@ -42,13 +42,20 @@ def test_a_preset_reads_as_on_the_cpu(preset, kind, capsys):
         torch.testing.assert_close(found[name][-1][key], expected[name][-1][key], rtol=1e-2, atol=1e-4)
 
 
-def test_the_demo_agrees_with_its_forecast(kind, capsys, monkeypatch):
+def test_the_image_preset_runs_on_a_mac():
+    command = "fit --preset=image --wandb=disabled --run_dir=run --data.size=16 --trainer.max_steps=2"
+    with auto_is_fake(), like(float64=False, forward_rules=False):
+        assert main(command.split()) == 0
+    assert all(readings("run").values())
+
+
+def test_the_demo_agrees_with_its_forecast_on_a_mac(capsys, monkeypatch):
     """Only as far as the first wave, since every operation on the stand-in is a call of Python."""
     preset = yaml.safe_load((fit_settings._PRESET_DIR / "synthetic.yaml").read_text())
     preset["data"]["init_args"], preset["trainer"]["max_epochs"] = {"repeats": 32}, 1
     Path("synthetic.yaml").write_text(yaml.safe_dump(preset))
     monkeypatch.setattr(fit_settings, "_PRESET_DIR", Path())
-    with auto_is_fake():
+    with auto_is_fake(), like(float64=False, forward_rules=False):
         assert main(["demo", "--run_dir=demo", "--wandb=disabled"]) == 0
     assert capsys.readouterr().out.count(" agrees") == 1
     assert json.loads(Path("demo/summary.json").read_text())["status"] == "finished"

@@ -13,6 +13,7 @@ from lfp_lightning.data import SyntheticData
 from lfp_lightning.forecast import forecast
 from lfp_lightning.measure import lyapunov_exponents
 from lfp_lightning.models import MLP, TwoLayerNet
+from lfp_lightning.testing.checks import first_difference
 from lfp_lightning.testing.subject import Subject
 from tests.callbacks.harness import assert_same_weights, assert_unnoticed, fit, loader, make_trainer, seed
 from tests.devices.stand_in.device import DEVICE, like, state
@@ -26,6 +27,19 @@ def fit_on_device(callbacks=(), **options):
 def test_watching_changes_nothing(kind):
     diagnostics = [FrequencySpectrum(strict=True), LyapunovExponents(strict=True)]
     assert_unnoticed(fit_on_device, diagnostics + ([LFPPrediction(strict=True)] if kind == "cuda" else []), [0, 3, 6])
+
+
+def test_the_forecast_of_a_run_is_that_of_the_cpu(kind):
+    class Plain(Subject):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    found, expected = (LearningForecast(strict=True, schedule=[3, 6]) for _ in range(2))
+    assert_same_weights(fit_on_device([found], module=Plain), fit_on_device(module=Plain))
+    fit([expected], module=Plain)
+    assert len(found.history) > 1
+    assert first_difference(found.history, expected.history, tolerance=0.02) is None
 
 
 @pytest.mark.parametrize("make", [partial(TwoLayerNet, width=512), partial(MLP, 1, hidden=[32])], ids=["wide", "mlp"])
