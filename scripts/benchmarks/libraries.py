@@ -104,7 +104,8 @@ def _recommended(workload: Workload, name: str, device: str) -> Comparison:
     epochs = math.ceil(LONG_RUN_SECONDS / (long - short))
     stopwatch = _Stopwatch(callbacks := diagnostics())
     whole = _fit(workload, device, [*callbacks, stopwatch.as_last_callback()], epochs)
-    readings = ", ".join(f"{one.name} {len(one.history)}" for one in callbacks if isinstance(one, Diagnostic))
+    watching = [one for one in callbacks if isinstance(one, Diagnostic) and one.history]
+    readings = ", ".join(f"{one.name} {len(one.history)} in {one.options.budget.spent:.1f} s" for one in watching)
     work = f"{name}, {epochs * EPOCH:,} steps, with diagnostics() and its report"
     beside = "the same run's time outside the callbacks"
     return Comparison(work, beside, [whole], [whole - stopwatch.seconds], at_most=1.05, extra={"readings": readings})

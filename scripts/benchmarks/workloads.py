@@ -50,7 +50,7 @@ def siren(options: dict[str, Any], steps: int) -> None:
     torch.manual_seed(0)
     grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 128)] * 2)
     picture = (40 * grid.square().sum(1, keepdim=True)).sin() * (3 * grid[:, :1]).cos()
-    model = _Wrapper(CoordinateNet(width=256).layers, lambda net, batch: F.mse_loss(net(batch[0]), batch[1]))
+    model = _Wrapper(CoordinateNet(hidden=[256] * 3), lambda net, b: F.mse_loss(net(b[0][0]), b[1][0]))
     Trainer(**options).fit(model, DataLoader(TensorDataset(*(t.expand(steps, -1, -1) for t in (grid, picture)))))
 
 

@@ -137,7 +137,7 @@ def test_readings_use_most_of_the_budget_and_no_more(clock, share, seconds):
 def test_a_short_run_gets_its_fewest_readings_whatever_they_cost(clock):
     slow = Slow(clock, 1000.0, budget=0.05, strict=True)
     run([a_second_a_step(clock), slow], 64)
-    assert steps_of(slow) == [0, 1, 2, 23, 42, 64]  # 64 · (i / 4)^1.5, and the first steps
+    assert steps_of(slow) == [0, 2, 23, 42, 64]  # an early one, then 64 · (i / 4)^1.5
 
 
 def test_ranks_whose_clocks_differ_decide_alike():

@@ -45,7 +45,8 @@ class Budget:
     def start(self, step: int, end: int | None, fewest: int) -> None:
         """Begin a run at ``step``, which is planned to ``end`` and is to have at least ``fewest`` readings."""
         self._began, self._first_step, self._end, self._fewest = time.perf_counter(), step, end, fewest
-        self._granted = self._next = step
+        self._granted = step
+        self._next: int | None = None
         self.spent = self._optional = self._round = 0.0
         self._is_optional = False
 
@@ -64,12 +65,14 @@ class Budget:
         marks[:1] = [min(mark, _EARLY_STEP) for mark in marks[:1]]
         return [mark for mark in marks if mark > after]
 
-    def grants(self, step: int) -> bool:
-        """Whether a reading that is due at ``step`` is taken."""
+    def grants(self, step: int, ranks: Ranks) -> bool:
+        """Whether a reading that is due at ``step`` is taken. Every rank must ask."""
         if self.share is None or step == self._granted:
             return True
+        if self._next is None:  # The first reading came before there was any training time to compare it with.
+            self.plan(step, ranks)
         needed = any(mark <= step for mark in self._marks(self._granted)[:1])
-        if needed or step >= self._next:
+        if needed or step >= (self._next or 0):
             self._granted, self._round, self._is_optional = step, 0.0, not needed
         return step == self._granted
 

@@ -219,7 +219,8 @@ class Watch:
 
     def _is_due(self, previous_step: int, finished_epoch: int | None) -> bool:
         step = self._trainer.global_step
-        return self._diagnostic.options.schedule.due(previous_step, step, finished_epoch) and self._budget.grants(step)
+        due = self._diagnostic.options.schedule.due(previous_step, step, finished_epoch)
+        return due and self._budget.grants(step, self._reader.ranks)
 
     def _read_for_the_end(self) -> None:
         if self._attempted_step != self._trainer.global_step:
