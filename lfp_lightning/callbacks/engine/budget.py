@@ -13,7 +13,8 @@ from lfp_lightning.core.errors import UsageError
 # Readings may always take this part of the budget, however dear the set-up was, or a short run would get none.
 _ALWAYS_FREE = 0.25
 _CHEAP_READING_SECONDS = 0.1
-_FEWEST_POINTS = 128
+# A probe has 128 points or more; or from 16, if they are signals or fields with this many values among them.
+_FEWEST_POINTS, _FEWEST_SIGNALS, _FEWEST_VALUES = 128, 16, 4096
 _EARLY_STEP = 2
 
 
@@ -105,8 +106,9 @@ class Budget:
         training = (self.elapsed - self.spent) * max(1.0, ((self._end or 0) - self._first_step) / 2 / done)
         return ranks.from_first(seconds <= _CHEAP_READING_SECONDS or self.spent + seconds <= self.share * training)
 
-    def affordable_points(self, per_batch: int, seconds_per_batch: float) -> int:
+    def affordable_points(self, per_batch: int, seconds_per_batch: float, values_per_point: int) -> int:
         """The size of probe whose fewest readings fit, from the time of a forward pass: a third of a training step."""
         passes = (self.share or 1) * 3 * ((self._end or 0) - self._first_step) / (4 * self._fewest + 8)
         points = per_batch * max(passes, _CHEAP_READING_SECONDS / seconds_per_batch)
-        return max(_FEWEST_POINTS, 1 << int(math.log2(max(points, 1))))
+        fewest = min(_FEWEST_POINTS, max(_FEWEST_SIGNALS, _FEWEST_VALUES // values_per_point))
+        return max(fewest, 1 << int(math.log2(max(points, 1))))

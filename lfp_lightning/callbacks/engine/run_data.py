@@ -109,16 +109,16 @@ class RunData:
             values = small.x[0].numel() + 16 * (small.observation.predictions_per_row if small.observation else targets)
             size = min(default_size, max(2, _MOST_DEFAULT_VALUES // max(1, values)))
             if self._options.budget.share is not None and self.default_size is None:
-                size = min(size, self._affordable_points(small))
+                size = min(size, self._affordable_points(small, max(1, targets)))
             size = self.default_size or size
         self.default_size = size
         return self.probe(source, size)
 
-    def _affordable_points(self, small: Probe) -> int:
+    def _affordable_points(self, small: Probe, targets: int) -> int:
         began = time.perf_counter()
         if small.observation is None or next(small.observation.steps(self._trainer.lightning_module)).loss is None:
             return sys.maxsize
-        points = self._options.budget.affordable_points(small.observation.rows, time.perf_counter() - began)
+        points = self._options.budget.affordable_points(small.observation.rows, time.perf_counter() - began, targets)
         return self._ranks.from_first(points)
 
     def probe(self, split: str, size: int | None) -> Probe:

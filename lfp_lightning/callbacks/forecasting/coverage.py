@@ -10,14 +10,14 @@ from lfp_lightning.callbacks.spectra.whole_domain import whole_domain
 from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.measure.forecasting.tracker import Coverage
 
-_FEW_POINTS, _FEW_VALUES = 2048, 1 << 20
+_MOST_GROWTH, _FEW_VALUES = 4, 1 << 20  # of the sample, which a budget may have kept small
 _NEARLY_ALL = 0.9
 
 
 def widened(sample: Probe, data: RunData) -> Probe:
     """All the points instead of ``sample``, if they are few, or if the spectrum takes them all."""
-    count = data.count(sample.source)
-    if count is not None and len(sample.x) < count <= _FEW_POINTS and count * sample.x[0].numel() <= _FEW_VALUES:
+    count, size = data.count(sample.source), len(sample.x)
+    if count is not None and size < count <= _MOST_GROWTH * size and count * sample.x[0].numel() <= _FEW_VALUES:
         return data.probe(sample.source, None)
     return whole_domain(data, sample, both_splits=False)
 
