@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, TypeGuard
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
+from lfp_lightning.core.errors import UsageError
 
 ENTRY_POINT_GROUP = "lfp_lightning.plugins"
 
@@ -26,12 +27,12 @@ def make_plugins(setting: str | dict[str, Any]) -> list[Diagnostic]:
     arguments = {"source": setting} if isinstance(setting, str) else dict(setting)
     source = arguments.pop("source", None)
     if not isinstance(source, str):
-        raise ValueError(f"The plugin {setting} names no source. Write it as {{source: FILE.py, ARGUMENT: VALUE}}.")
+        raise UsageError(f"The plugin {setting} names no source. Write it as {{source: FILE.py, ARGUMENT: VALUE}}.")
     classes = plugin_classes(source)
     try:
         return [plugin(**arguments) for plugin in classes]
     except TypeError as error:
-        raise ValueError(f"The plugin {source} cannot be made with the arguments {arguments}: {error}") from error
+        raise UsageError(f"The plugin {source} cannot be made with the arguments {arguments}: {error}") from error
 
 
 def plugin_classes(source: str) -> list[type[Diagnostic]]:
@@ -43,7 +44,7 @@ def plugin_classes(source: str) -> list[type[Diagnostic]]:
     if source in installed:
         return load_classes(source, installed[source].load)
     if "." not in source and ":" not in source:
-        raise ValueError(
+        raise UsageError(
             f"No plugin is installed as {source!r} (installed: {', '.join(installed) or 'none'}). "
             "Give one of those, a FILE.py or a module.Class."
         )
@@ -55,14 +56,14 @@ def load_classes(source: str, load: Callable[[], Any]) -> list[type[Diagnostic]]
     try:
         found = load()
     except (Exception, SystemExit) as error:
-        raise ValueError(f"The plugin {source} cannot be loaded: {type(error).__name__}: {error}") from error
+        raise UsageError(f"The plugin {source} cannot be loaded: {type(error).__name__}: {error}") from error
     if isinstance(found, ModuleType):
         candidates = [item for item in vars(found).values() if getattr(item, "__module__", None) == found.__name__]
     else:
         candidates = [found]
     classes = [item for item in dict.fromkeys(filter(inspect.isclass, candidates)) if _is_plugin(item)]
     if not classes:
-        raise ValueError(f"The plugin {source} is or holds no subclass of Diagnostic with a measure method.")
+        raise UsageError(f"The plugin {source} is or holds no subclass of Diagnostic with a measure method.")
     return classes
 
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.experiments import EXPERIMENTS, run_experiment
 
 _PASSED, _CHECK_FAILED, _COULD_NOT_RUN = 0, 1, 2
@@ -15,7 +16,7 @@ _PASSED, _CHECK_FAILED, _COULD_NOT_RUN = 0, 1, 2
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     if not 0 <= arguments.seed < 2**31:
-        raise ValueError(f"--seed must lie between 0 and {2**31 - 1}, not {arguments.seed}.")
+        raise UsageError(f"--seed must lie between 0 and {2**31 - 1}, not {arguments.seed}.")
 
     from lfp_lightning.experiments.saving import save_summary
     from lfp_lightning.runs import new_run_dir

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.base import SupervisedData, require_positive
 from lfp_lightning.data.loader import Batch
 
@@ -29,11 +30,11 @@ class ParityData(SupervisedData):
         super().__init__(**kwargs)
         require_positive(in_features=in_features, n_train=n_train)
         if in_features > _MAX_BITS:
-            raise ValueError(
+            raise UsageError(
                 f"ParityData lists all 2^{in_features} corners, so in_features can be at most {_MAX_BITS}."
             )
         if n_train > 2**in_features:
-            raise ValueError(f"{in_features} bits have only {2**in_features} corners. Lower n_train from {n_train}.")
+            raise UsageError(f"{in_features} bits have only {2**in_features} corners. Lower n_train from {n_train}.")
         self.input_shape = (in_features,)
         self.n_train = n_train
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.base import Frequencies, SupervisedData, require_positive
 from lfp_lightning.data.loader import Batch
 
@@ -52,11 +53,11 @@ class SyntheticData(SupervisedData):
         super().__init__(**kwargs)
         require_positive(in_features=in_features, n_train=n_train, n_test=n_test)
         if target not in ("sines", "xor") and not callable(target):
-            raise ValueError(f"target must be 'sines', 'xor' or a function of x, not {target!r}.")
+            raise UsageError(f"target must be 'sines', 'xor' or a function of x, not {target!r}.")
         if sampling not in (None, "grid", "uniform"):
-            raise ValueError(f"sampling must be 'grid' or 'uniform', not {sampling!r}.")
+            raise UsageError(f"sampling must be 'grid' or 'uniform', not {sampling!r}.")
         if amplitudes is not None and target != "sines":
-            raise ValueError("amplitudes belong to target='sines'. Leave them out.")
+            raise UsageError("amplitudes belong to target='sines'. Leave them out.")
         xor = target == "xor"
         self.target = target
         self.frequencies = (1.0, 5.0) if frequencies is None and target == "sines" else frequencies
@@ -68,7 +69,7 @@ class SyntheticData(SupervisedData):
         self.sampling = sampling or ("grid" if self.in_features == 1 or (xor and self.n_train == 4) else "uniform")
         self.noise = noise
         if not self.bounds[0] < self.bounds[1]:
-            raise ValueError(f"bounds must be (low, high) with low < high, not {self.bounds}.")
+            raise UsageError(f"bounds must be (low, high) with low < high, not {self.bounds}.")
 
         y = torch.cat([self.points(split)[1] for split in ("train", "test")])
         if y.is_floating_point():
@@ -80,14 +81,14 @@ class SyntheticData(SupervisedData):
         generator = torch.Generator().manual_seed(self.seed)
         x, x_test = (self._sample(size, generator) for size in (self.n_train, self.n_test))
         if len(x) != self.n_train:
-            raise ValueError(
+            raise UsageError(
                 f"{self.n_train} points do not fill a grid in {self.in_features} dimensions. "
                 f"Pass n_train={len(x)}, or sampling='uniform'."
             )
         y = self._evaluate(x)
         if self.noise:
             if not y.is_floating_point():
-                raise ValueError("noise cannot be added to class labels. Leave it out, or return floats from target.")
+                raise UsageError("noise cannot be added to class labels. Leave it out, or return floats from target.")
             y = y + self.noise * torch.randn(y.shape, generator=generator)
         return {"train": (x, y), "test": (x_test, self._evaluate(x_test))}
 
@@ -95,18 +96,18 @@ class SyntheticData(SupervisedData):
         """The input dimension, on which the target, its frequencies and ``in_features`` must agree."""
         if self.target == "xor":
             if in_features not in (None, 2) or self.frequencies is not None:
-                raise ValueError("XOR has two inputs and no frequencies to declare. Leave out both arguments.")
+                raise UsageError("XOR has two inputs and no frequencies to declare. Leave out both arguments.")
             return 2
         if self.frequencies is None:
             return in_features or 1
         sizes = {torch.as_tensor(frequency).numel() for frequency in self.frequencies}
         if len(sizes) != 1 or in_features not in (None, *sizes):
-            raise ValueError(
+            raise UsageError(
                 f"frequencies must hold at least one frequency, each a vector with one entry per input, such as "
                 f"[[1, 0], [3, 4]] for in_features=2. They are {self.frequencies}, with in_features={in_features}."
             )
         if self.amplitudes is not None and len(self.amplitudes) != len(self.frequencies):
-            raise ValueError(
+            raise UsageError(
                 f"There are {len(self.amplitudes)} amplitudes for {len(self.frequencies)} frequencies. Give one each."
             )
         return sizes.pop()
@@ -132,18 +133,18 @@ class SyntheticData(SupervisedData):
 
         y = torch.as_tensor(self.target(x)).detach()
         if y.ndim not in (1, 2) or len(y) != len(x):
-            raise ValueError(
+            raise UsageError(
                 f"target turned inputs of shape {tuple(x.shape)} into shape {tuple(y.shape)}. "
                 f"It must return ({len(x)},) or ({len(x)}, outputs)."
             )
         y = y.reshape(len(x), -1)
         if not y.is_floating_point():
             if y.shape[1] > 1 or y.min() < 0:
-                raise ValueError(
+                raise UsageError(
                     "Integer targets are class labels: one per point, from 0 up. Return floats to regress."
                 )
             return y[:, 0].long()
         if not y.isfinite().all():
             point = x[~y.isfinite().all(1)][0].tolist()
-            raise ValueError(f"target is not finite at x = {point}. Choose bounds on which it is defined.")
+            raise UsageError(f"target is not finite at x = {point}. Choose bounds on which it is defined.")
         return y.to(x.dtype)

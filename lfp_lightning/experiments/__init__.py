@@ -4,6 +4,8 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lfp_lightning.core.errors import UsageError
+
 if TYPE_CHECKING:
     from lfp_lightning.experiments.outcome import Outcome
 
@@ -35,8 +37,11 @@ def run_experiment(name: str, *, quick: bool = False, seed: int = 0, data_dir: s
         quick: Run a small version, in seconds.
         seed: Seeds everything that is random.
         data_dir: Where CIFAR-10 is kept, for the experiment that needs it.
+
+    Returns:
+        Its checks, figures, values and notes.
     """
     if name not in EXPERIMENTS:
-        raise ValueError(f"There is no experiment {name!r}. Choose from {', '.join(EXPERIMENTS)}.")
+        raise UsageError(f"There is no experiment {name!r}. Choose from {', '.join(EXPERIMENTS)}.")
     options = {"data_dir": data_dir} if data_dir is not None and name in _READ_DATA else {}
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").run(quick=quick, seed=seed, **options)

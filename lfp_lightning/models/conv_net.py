@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.models.base import SupervisedModule
 
 
@@ -49,18 +50,18 @@ class ConvNet(SupervisedModule):
         super().__init__(**kwargs)
         self.save_hyperparameters()
         if len(input_shape) != 3:
-            raise ValueError(
+            raise UsageError(
                 f"ConvNet needs images of shape (channels, height, width), and the inputs have shape "
                 f"{tuple(input_shape)}. Use MLP, DeepNarrowNet or TwoLayerNet for these."
             )
         if not channels or min(channels) < 1:
-            raise ValueError(f"channels must list at least one positive count, not {list(channels)}.")
+            raise UsageError(f"channels must list at least one positive count, not {list(channels)}.")
         if not pixel_std > 0:
-            raise ValueError(f"pixel_std must be positive, not {pixel_std}.")
+            raise UsageError(f"pixel_std must be positive, not {pixel_std}.")
         colours, height, width = input_shape
         shrink = 2 ** len(channels)
         if min(height, width) < shrink:
-            raise ValueError(
+            raise UsageError(
                 f"ConvNet halves its images {len(channels)} times, so they must be at least {shrink} × {shrink}, and "
                 f"they are {height} × {width}. List fewer channels, or use MLP."
             )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import LayerChain
 from lfp_lightning.models.base import SupervisedModule
 from lfp_lightning.theory.lyapunov_laws import gaussian_exponents, relu_exponent, stability_threshold
@@ -45,9 +46,9 @@ class DeepNarrowNet(SupervisedModule):
         super().__init__(**kwargs)
         self.save_hyperparameters()
         if min(in_features, width, depth) < 1:
-            raise ValueError(f"in_features, width and depth must be at least 1, not {in_features}, {width}, {depth}.")
+            raise UsageError(f"in_features, width and depth must be at least 1, not {in_features}, {width}, {depth}.")
         if not 0 < gain < math.inf or not 0 <= bias_std < math.inf:
-            raise ValueError(f"gain must be positive and bias_std not negative, and they are {gain} and {bias_std}.")
+            raise UsageError(f"gain must be positive and bias_std not negative, and they are {gain} and {bias_std}.")
         self.width, self.gain, self.bias_std, self.activation = width, gain, bias_std, activation
         self.input = self._layer(in_features)
         self.hidden = nn.Sequential(*(self._layer(width) for _ in range(depth)))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.models.base import SupervisedModule
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU}
@@ -38,9 +39,9 @@ class MLP(SupervisedModule):
         self.save_hyperparameters()
         widths = [in_features, *hidden]
         if min(widths) < 1:
-            raise ValueError(f"in_features and every hidden width must be at least 1, and they are {widths}.")
+            raise UsageError(f"in_features and every hidden width must be at least 1, and they are {widths}.")
         if activation not in _ACTIVATIONS:
-            raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {activation!r}.")
+            raise UsageError(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {activation!r}.")
         self.layers = nn.Sequential(nn.Flatten())
         for fan_in, fan_out in pairwise(widths):
             self.layers.extend([nn.Linear(fan_in, fan_out), _ACTIVATIONS[activation]()])

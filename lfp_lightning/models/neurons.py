@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.theory.two_layer_kernel import TwoLayerKernel
 
 Sampling = Literal["sobol", "independent"]
@@ -21,7 +22,7 @@ def draw_neurons(
     Sobol points bring a layer's kernel to its infinite-width value faster than the 1/√count of independent draws.
     """
     if sampling not in ("sobol", "independent"):
-        raise ValueError(f"sampling must be 'sobol' or 'independent', but is {sampling!r}.")
+        raise UsageError(f"sampling must be 'sobol' or 'independent', but is {sampling!r}.")
     gaussian = law.magnitudes == "gaussian"
     # One evenly spread angle covers the circle better than two Gaussians do.
     by_angle = in_features == 2 and not gaussian

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.core.batches import sample, seeded_rows
 from lfp_lightning.core.devices import in_float64
-from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.linear.choice import closed_form_kernel
 from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, LayerChain
 from lfp_lightning.measure.tangent.kernel import tangent_kernel
@@ -91,9 +91,9 @@ class TwoLayerNet(SupervisedModule):
         )
         self.save_hyperparameters()
         if in_features < 1 or width < 1:
-            raise ValueError(f"in_features and width must be at least 1, but are {in_features} and {width}.")
+            raise UsageError(f"in_features and width must be at least 1, but are {in_features} and {width}.")
         if antisymmetric and width % 2:
-            raise ValueError(f"Two equal halves need an even width, not {width}. Or pass antisymmetric=False.")
+            raise UsageError(f"Two equal halves need an even width, not {width}. Or pass antisymmetric=False.")
         self.in_features, self.width = in_features, width
         self._law = TwoLayerKernel(
             a_scale, w_scale, bias_range, activation=activation, magnitudes=magnitudes, biases=biases
@@ -193,7 +193,7 @@ class TwoLayerNet(SupervisedModule):
             gram = tangent_kernel(self, points, dtype=torch.float64)
             product, diagonal = StoredProduct(gram), gram.diagonal()
         if not diagonal.any():
-            raise ValueError("No neuron responds to the training inputs, so no learning rate can be chosen.")
+            raise NotApplicableError("No neuron responds to the training inputs, so no learning rate can be chosen.")
         top = largest_eigenvalue(product, len(diagonal), diagonal.device) / len(diagonal)
         if batch_size is None or batch_size >= len(x):
             return 1 / top
@@ -215,7 +215,7 @@ class TwoLayerNet(SupervisedModule):
 
     def _rate_for_training_set(self, trainer: Trainer | None) -> float:
         if trainer is None:
-            raise ValueError("lr=None needs a Trainer's data. Pass lr, or set model.lr = model.stable_lr(x).")
+            raise UsageError("lr=None needs a Trainer's data. Pass lr, or set model.lr = model.stable_lr(x).")
         # Lightning asks for the optimizer before the data; this is the call behind `estimated_stepping_batches`.
         trainer.fit_loop.setup_data()
         loader = trainer.train_dataloader

@@ -177,7 +177,9 @@ class NetworkCall:
     def _rows_of(self, x: Tensor) -> Tensor | slice:
         known = self.x
         if x.shape[1:] != known.shape[1:]:
-            raise ValueError(f"The step's other arguments fit inputs like {tuple(known.shape)}, not {tuple(x.shape)}.")
+            raise NotApplicableError(
+                f"The step's other arguments fit inputs like {tuple(known.shape)}, not {tuple(x.shape)}."
+            )
         if x.untyped_storage().data_ptr() == known.untyped_storage().data_ptr() and x.stride() == known.stride():
             start = (x.storage_offset() - known.storage_offset()) // known.stride(0)
             return slice(start, start + len(x))

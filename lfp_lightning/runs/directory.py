@@ -24,6 +24,9 @@ def new_run_dir(run_dir: str | Path | None, name: str) -> Path:
         run_dir: The directory asked for; by default ``runs/NAME-DATE-TIME``. If it is in use, ``-2``, ``-3`` and so on
             is appended.
         name: What is run.
+
+    Returns:
+        The directory that was made.
     """
     wanted = _wanted(run_dir, name)
     if run_dir is not None and wanted.is_dir() and not any(wanted.iterdir()):

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from lfp_lightning.core.errors import UsageError
+
 _LARGEST_CUBE = 24
 
 
 def all_inputs(n_variables: int) -> np.ndarray:
     """Every input, as booleans of shape ``(2ⁿ, n)``."""
     if not 1 <= n_variables <= _LARGEST_CUBE:
-        raise ValueError(f"All inputs can be listed for 1 to {_LARGEST_CUBE} variables, not {n_variables}.")
+        raise UsageError(f"All inputs can be listed for 1 to {_LARGEST_CUBE} variables, not {n_variables}.")
     numbers = np.arange(2**n_variables)
     return np.stack([numbers >> variable & 1 == 1 for variable in range(n_variables)], axis=1)
 
@@ -34,7 +36,7 @@ def as_bits(values: Any, name: str) -> np.ndarray:
     """Booleans from booleans, from 0 and 1, or from −1 and 1."""
     array = np.asarray(values)
     if array.dtype != bool and not any(((array == 1) | (array == false)).all() for false in (0, -1)):
-        raise ValueError(f"{name} must hold booleans, or 0 and 1, or −1 and 1. Threshold other values first.")
+        raise UsageError(f"{name} must hold booleans, or 0 and 1, or −1 and 1. Threshold other values first.")
     return array > 0
 
 
@@ -42,12 +44,12 @@ def as_sample(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     """Inputs ``(s, n)`` and labels ``(s,)`` that some function fits."""
     inputs, labels = as_bits(x, "x"), as_bits(y, "y").ravel()
     if inputs.ndim != 2 or len(inputs) != len(labels):
-        raise ValueError(f"x must have shape (s, n) and y shape (s,), and they have {inputs.shape} and {np.shape(y)}.")
+        raise UsageError(f"x must have shape (s, n) and y shape (s,), and they have {inputs.shape} and {np.shape(y)}.")
     first_rows: dict[bytes, int] = {}
     for row, bits in enumerate(np.packbits(inputs, axis=1)):
         first = first_rows.setdefault(bits.tobytes(), row)
         if labels[first] != labels[row]:
-            raise ValueError(f"Rows {first} and {row} of x are equal and their labels differ, so nothing fits both.")
+            raise UsageError(f"Rows {first} and {row} of x are equal and their labels differ, so nothing fits both.")
     return inputs, labels
 
 

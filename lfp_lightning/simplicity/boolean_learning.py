@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.simplicity.bits import as_bits, as_sample, pack
 from lfp_lightning.simplicity.search import Fits, search
 from lfp_lightning.simplicity.trees import Seed, Trees, random_trees
@@ -27,6 +28,9 @@ def fit_trees(
         max_attempts: The cap on trees drawn, at which :class:`SearchExhausted` is raised.
         seed: An integer or a NumPy generator.
         progress: Show a bar once the search has taken a second.
+
+    Returns:
+        The trees that fit, and the draws that each took.
 
     Example:
         >>> x = np.random.default_rng(0).random((200, 20)) < 0.5
@@ -64,6 +68,14 @@ def random_consistent_function(x: Any, y: Any, *, seed: Seed = 0) -> Callable[[A
 
     Each coin is a keyed hash of its input, so the function needs no table and any number of variables will do.
 
+    Args:
+        x: Inputs of shape ``(s, n)``, as in :func:`fit_trees`.
+        y: Their labels.
+        seed: An integer or a generator.
+
+    Returns:
+        A function from inputs of shape ``(m, n)`` to m booleans.
+
     Example:
         >>> function = random_consistent_function([[0, 1], [1, 1]], [1, 0])
         >>> function([[1, 1], [0, 1]]).tolist()
@@ -79,7 +91,7 @@ def random_consistent_function(x: Any, y: Any, *, seed: Seed = 0) -> Callable[[A
     def function(queries: Any) -> np.ndarray:
         rows = as_bits(queries, "x")
         if rows.shape[1:] != inputs.shape[1:]:
-            raise ValueError(f"x must have shape (s, {inputs.shape[1]}), and has {rows.shape}.")
+            raise UsageError(f"x must have shape (s, {inputs.shape[1]}), and has {rows.shape}.")
         return np.array([value(row.tobytes()) for row in rows], dtype=bool)
 
     return function

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.simplicity.networks import NetworkPrior, Networks, Seed, as_generator
 from lfp_lightning.simplicity.search import Fits, SearchExhausted, check_budget, progress_bar, search
 
@@ -47,6 +48,17 @@ def fit_networks(
     progress: bool = True,
 ) -> Fits[Networks]:
     """The naive algorithm: draw networks from the prior, thousands at a time, until ``count`` fit.
+
+    Args:
+        prior: The distribution that networks are drawn from.
+        x: Inputs of shape ``(s, d)``.
+        y: Their targets, one row each.
+        tolerance: The largest misfit at which a network fits.
+        seed: An integer or a generator.
+        progress: Show a bar once the work has taken a second.
+
+    Returns:
+        The networks that fit, and the draws that each took.
 
     Raises:
         SearchExhausted: After ``max_attempts`` networks, with the acceptance rate and the fits so far.
@@ -96,12 +108,23 @@ def fit_by_markov_chain(
     again, and each time the worse half restarts from the better. At the wanted tolerance they take ``steps`` moves to
     part from each other. β adapts so that about a third of the moves are kept. Use hundreds of chains at least.
 
+    Args:
+        prior: The distribution that networks are drawn from.
+        x: Inputs of shape ``(s, d)``.
+        y: Their targets, one row each.
+        tolerance: The largest misfit at which a network fits.
+        seed: An integer or a generator.
+        progress: Show a bar once the work has taken a second.
+
+    Returns:
+        The chains' last networks, and an estimate of the chance that a drawn network fits.
+
     Raises:
         SearchExhausted: If ``max_attempts`` proposals, over all chains, do not narrow the tolerance far enough.
     """
     check_budget(count, max_attempts)
     if count < 2 or steps < 1:
-        raise ValueError(f"At least 2 chains and 1 step are needed, not {count} and {steps}.")
+        raise UsageError(f"At least 2 chains and 1 step are needed, not {count} and {steps}.")
     y, generator = _targets(prior, x, y, tolerance), as_generator(seed, x.device)
     parameters = prior.sample(count, seed=generator, dtype=y.dtype).parameters
     misfit = _misfit(Networks(prior, parameters)(x), y)
@@ -152,6 +175,16 @@ def fit_by_descent(
 
     The steps act on the unscaled parameters, as the tangent kernel assumes. With a ``batch_size`` each network draws
     its own batches; by default the descent is full-batch.
+
+    Args:
+        networks: Where descent starts.
+        x: Inputs of shape ``(s, d)``.
+        y: Their targets, one row each.
+        tolerance: The largest misfit at which a network fits.
+        lr: The learning rate.
+        last_layer_only: Train the readout alone.
+        seed: An integer or a generator.
+        progress: Show a bar once the work has taken a second.
     """
     y = _targets(networks.prior, x, y, tolerance).to(networks.parameters)
     generator = as_generator(seed, y.device)
@@ -181,13 +214,13 @@ def fit_by_descent(
 
 def _targets(prior: NetworkPrior, x: Tensor, y: Tensor, tolerance: float) -> Tensor:
     if not tolerance > 0:
-        raise ValueError(f"tolerance must be positive, since an exact fit has probability zero; it is {tolerance}.")
+        raise UsageError(f"tolerance must be positive, since an exact fit has probability zero; it is {tolerance}.")
     if not len(x) or len(y) != len(x) or y.numel() != len(x) * prior.widths[-1]:
-        raise ValueError(
+        raise UsageError(
             f"y must have shape ({len(x)}, {prior.widths[-1]}), and not be empty; it has {tuple(y.shape)}."
         )
     if not (x.isfinite().all() and y.isfinite().all()):
-        raise ValueError("x or y holds NaN or infinite values, which no network fits. Remove those rows.")
+        raise UsageError("x or y holds NaN or infinite values, which no network fits. Remove those rows.")
     return y.reshape(len(x), -1).to(x.device, torch.promote_types(x.dtype, torch.float32))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.theory.gaussian_process import WideKernels, wide_kernels
 from lfp_lightning.theory.nonlinearities import ActivationName, activation_module
 
@@ -44,9 +45,9 @@ class NetworkPrior:
 
     def __post_init__(self) -> None:
         if len(self.widths) < 2 or min(self.widths) < 1:
-            raise ValueError(f"widths must list the input's size and at least one layer's, not {list(self.widths)}.")
+            raise UsageError(f"widths must list the input's size and at least one layer's, not {list(self.widths)}.")
         if len(self.gains) != self.depth or len(self.bias_stds) != self.depth:
-            raise ValueError(f"gain and bias_std must each be one number, or one for each of the {self.depth} layers.")
+            raise UsageError(f"gain and bias_std must each be one number, or one for each of the {self.depth} layers.")
         activation_module(self.activation)
 
     @property
@@ -76,7 +77,7 @@ class NetworkPrior:
     def kernels(self, x: Tensor) -> WideKernels:
         """The kernels of this architecture as its hidden layers grow infinitely wide."""
         if self.activate_output or self.linear_layers:
-            raise ValueError("The wide limit needs a linear readout and no linear prologue.")
+            raise UsageError("The wide limit needs a linear readout and no linear prologue.")
         return wide_kernels(x, self.gains, self.bias_stds, self.activation)
 
     def _per_layer(self, value: Any) -> list[float]:
@@ -106,7 +107,7 @@ class Networks:
     def states(self, x: Tensor) -> Iterator[Tensor]:
         """Each layer's output in turn, of shape ``(count, s, width)``."""
         if x.ndim != 2 or x.shape[1] != self.prior.widths[0]:
-            raise ValueError(f"x must have shape (s, {self.prior.widths[0]}), and has {tuple(x.shape)}.")
+            raise UsageError(f"x must have shape (s, {self.prior.widths[0]}), and has {tuple(x.shape)}.")
         state = x.to(self.parameters).expand(len(self), -1, -1)
         for layer in self.layers():
             yield (state := layer(state))

@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from tqdm.auto import tqdm
 
+from lfp_lightning.core.errors import UsageError
+
 Candidates = TypeVar("Candidates")
 
 _FIRST_BATCH = 1024
@@ -82,7 +84,7 @@ def search(
 
 def check_budget(count: int, max_attempts: int) -> None:
     if count < 1 or max_attempts < 1:
-        raise ValueError(f"count and max_attempts must be at least 1, and they are {count} and {max_attempts}.")
+        raise UsageError(f"count and max_attempts must be at least 1, and they are {count} and {max_attempts}.")
 
 
 def progress_bar(total: int, what: str, shown: bool) -> tqdm:

@@ -8,6 +8,7 @@ import math
 import numpy as np
 from scipy.special import gammaln
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.simplicity.bits import all_inputs, truth_table
 
 _MOST_VARIABLES = 4
@@ -15,6 +16,10 @@ _MOST_VARIABLES = 4
 
 def function_distribution(n_variables: int, size: int) -> np.ndarray:
     """Pₘ = Σᵢ (Cᵢ Cₘ₋₁₋ᵢ / Cₘ) Pᵢ ∗ Pₘ₋₁₋ᵢ, where C is Catalan and ∗ averages the AND and OR of independent draws.
+
+    Args:
+        n_variables: n.
+        size: m.
 
     Returns:
         The probability of each truth table under trees of m = ``size`` internal nodes, to an absolute 10⁻¹³.
@@ -24,7 +29,7 @@ def function_distribution(n_variables: int, size: int) -> np.ndarray:
         True
     """
     if size < 0:
-        raise ValueError(f"size must not be negative, and is {size}.")
+        raise UsageError(f"size must not be negative, and is {size}.")
     law = _literals(n_variables) / (2 * n_variables)
     sizes = np.arange(size + 1)
     log_catalan = gammaln(2 * sizes + 1) - gammaln(sizes + 1) - gammaln(sizes + 2)
@@ -39,6 +44,12 @@ def function_distribution(n_variables: int, size: int) -> np.ndarray:
 
 def complexities(n_variables: int) -> np.ndarray:
     """L for each truth table.
+
+    Args:
+        n_variables: n.
+
+    Returns:
+        Integers of shape ``(2^2ⁿ,)``, indexed by truth table.
 
     Example:
         >>> complexities(2)[[0b1010, 0b1000, 0b0110]].tolist()
@@ -59,36 +70,47 @@ def overfitting_bound(n_variables: int, complexity: int, samples: int, epsilon: 
     It bounds the chance that the naive algorithm's result agrees with the target on no more than ½ + ε of all inputs.
     The paper's exponent is L, but the bound P(f) ≥ ¼ (8n)⁻ᴸ behind it holds only when leaves are counted.
 
+    Args:
+        n_variables: n.
+        complexity: L, of the target.
+        samples: s.
+        epsilon: ε.
+
     Example:
         >>> overfitting_bound(784, complexity=50, samples=1000, epsilon=0.1) < 1e-27
         True
     """
     if n_variables < 1 or complexity < 0 or samples < 0:
-        raise ValueError("n_variables must be positive, and complexity and samples not negative.")
+        raise UsageError("n_variables must be positive, and complexity and samples not negative.")
     return math.exp(min(0.0, math.log(4) + (complexity + 1) * math.log(8 * n_variables) - samples * _rate(epsilon)))
 
 
 def learnable_complexity(n_variables: int, samples: int, epsilon: float = 0.0) -> int:
     """⌊b s / ln n⌋ with b = −ln(½ + ε): the largest L that Theorem 1 covers, in its limit of many variables.
 
+    Args:
+        n_variables: n.
+        samples: s.
+        epsilon: ε.
+
     Example:
         >>> learnable_complexity(784, samples=10**6)
         104007
     """
     if n_variables < 2 or samples < 0:
-        raise ValueError(f"n_variables must be at least 2 and samples not negative, not {n_variables} and {samples}.")
+        raise UsageError(f"n_variables must be at least 2 and samples not negative, not {n_variables} and {samples}.")
     return math.floor(_rate(epsilon) * samples / math.log(n_variables))
 
 
 def _rate(epsilon: float) -> float:
     if not 0 <= epsilon < 0.5:
-        raise ValueError(f"epsilon must be at least 0 and below ½, not {epsilon}.")
+        raise UsageError(f"epsilon must be at least 0 and below ½, not {epsilon}.")
     return -math.log(0.5 + epsilon)
 
 
 def _literals(n_variables: int) -> np.ndarray:
     if not 1 <= n_variables <= _MOST_VARIABLES:
-        raise ValueError(
+        raise UsageError(
             f"The exact law lists all 2^(2^n) functions, which is possible for 1 to {_MOST_VARIABLES} variables and "
             f"not for {n_variables}. Sample with random_trees instead."
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.simplicity.bits import all_inputs, as_bits, pack
 
 Seed = int | np.random.Generator
@@ -41,7 +42,7 @@ class Trees:
     def truth_tables(self) -> np.ndarray:
         """Each tree's truth table as one unsigned 64-bit integer, for up to six variables."""
         if self.n_variables > 6:
-            raise ValueError("A truth table fills one integer for up to 6 variables. Call the trees on inputs instead.")
+            raise UsageError("A truth table fills one integer for up to 6 variables. Call the trees on inputs instead.")
         return self.words(all_inputs(self.n_variables))[:, 0]
 
     def formula(self, index: int = 0) -> str:
@@ -57,7 +58,7 @@ class Trees:
     def words(self, inputs: np.ndarray) -> np.ndarray:
         """The values on boolean inputs ``(s, n)``, packed into shape ``(count, ⌈s/64⌉)``."""
         if inputs.ndim != 2 or inputs.shape[1] != self.n_variables:
-            raise ValueError(f"x must have shape (s, {self.n_variables}), and has {inputs.shape}.")
+            raise UsageError(f"x must have shape (s, {self.n_variables}), and has {inputs.shape}.")
         variables, ones = pack(inputs.T), pack(np.ones((1, len(inputs)), dtype=bool))
         literals = np.stack([variables, variables ^ ones], axis=1).reshape(-1, ones.size)
         # Indexed by token. A gate's entry is the third vote in a majority: true makes an OR, and false an AND.
@@ -73,13 +74,19 @@ class Trees:
 def random_trees(n_variables: int, size: int, count: int = 1, *, seed: Seed = 0) -> Trees:
     """Trees with ``size`` internal nodes: uniform over the Catalan-many shapes, the gates, and the 2n literals.
 
+    Args:
+        n_variables: n.
+        size: The internal nodes of each tree.
+        count: How many trees to return.
+        seed: An integer or a generator.
+
     Example:
         >>> trees = random_trees(784, size=1000, count=50)
         >>> trees(np.zeros((3, 784))).shape
         (50, 3)
     """
     if n_variables < 1 or size < 0 or count < 0:
-        raise ValueError(
+        raise UsageError(
             f"n_variables must be positive, size and count not negative: got {n_variables}, {size}, {count}."
         )
     generator = np.random.default_rng(seed)

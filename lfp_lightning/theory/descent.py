@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.theory.kernel import Kernel, as_points, as_targets
 from lfp_lightning.theory.products import Product
 
@@ -38,7 +39,7 @@ class KernelDescent:
         self._kernel, self._x = kernel, as_points(x)
         self._residual = as_targets(residual, self._x)
         if kernel.null_degree(self._x.shape[1]) >= 0:
-            raise ValueError("No learning rate is stable while γ(0) is infinite. Give the power law a cutoff.")
+            raise UsageError("No learning rate is stable while γ(0) is infinite. Give the power law a cutoff.")
         self._place: Tensor | None = None
         if self._x.shape[1] == 1 and len(self._x) >= _MIN_POINTS_TO_SORT:
             # Prefix sums then read memory in order, where shuffled points would miss the cache at every step.
@@ -94,7 +95,7 @@ class KernelDescent:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         if state["alpha"].shape != self._alpha.shape:
-            raise ValueError(
+            raise NotApplicableError(
                 f"The stored prediction is for targets of shape {tuple(state['alpha'].shape)}, but these have shape "
                 f"{tuple(self._alpha.shape)}. Resume with the same training set."
             )

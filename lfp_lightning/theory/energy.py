@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.theory.flow import LFPFlow
 from lfp_lightning.theory.kernel import Kernel, as_points, as_targets
 
@@ -15,6 +16,11 @@ def fp_energy(kernel: Kernel, x: Tensor, y: Tensor) -> float:
 
     This is the energy of h_∞. It is a lower bound on that of the function that was sampled, and rises to it as the
     points grow dense.
+
+    Args:
+        kernel: γ, which gives K.
+        x: Inputs of shape ``(n, d)``.
+        y: Values of shape ``(n,)`` or ``(n, outputs)``.
 
     Example:
         A straight line of slope 3 over a length of 2 has ``∫ h′² = 18``.
@@ -67,16 +73,19 @@ def error_bound(
         y_test: Their targets.
         energy: ``E_γ(f*)``; by default estimated from the training points.
         delta: δ.
+
+    Returns:
+        The bound, beside the test error that it bounds.
     """
     if not 0 < delta < 1:
-        raise ValueError(f"delta is a probability between 0 and 1, but is {delta}.")
+        raise UsageError(f"delta is a probability between 0 and 1, but is {delta}.")
     points, test_points = as_points(x), as_points(x_test)
     if kernel.null_degree(points.shape[1]) >= 0:
-        raise ValueError("C_γ is infinite while γ(0) is. Give the power law a cutoff.")
+        raise UsageError("C_γ is infinite while γ(0) is. Give the power law a cutoff.")
     flow = LFPFlow(kernel, x, y)
     prediction, truth = flow.limit(x_test), as_targets(y_test, test_points)
     if prediction.shape != truth.shape:
-        raise ValueError(f"y has {prediction.shape[1]} outputs, but y_test has {truth.shape[1]}.")
+        raise UsageError(f"y has {prediction.shape[1]} outputs, but y_test has {truth.shape[1]}.")
     target_energy = flow.energy() if energy is None else energy
     constant = 2 * float(kernel.diagonal(torch.cat([points, test_points])).max())
     return ErrorBound(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.theory.kernel import Kernel, as_points, as_targets, require_positive
 from lfp_lightning.theory.modes import Modes, largest_stable_lr
 
@@ -16,7 +17,7 @@ MAX_POINTS = 16_384
 def require_memory_for(size: int) -> None:
     """Refuse an eigendecomposition that is too large, before any work is done."""
     if size > MAX_POINTS:
-        raise ValueError(
+        raise NotApplicableError(
             f"Diagonalising a kernel on {size:,} points would need about {40 * size**2 / 2**30:,.0f} GB, and the limit "
             f"is {MAX_POINTS:,} points. Use fewer, or step through training with KernelDescent."
         )
@@ -75,7 +76,7 @@ class LFPFlow:
         self._degree = kernel.null_degree(points.shape[1])
         self._gram, self._free = kernel(self._x), self._polynomials(self._x) if self._degree >= 0 else None
         if self._free is not None and torch.linalg.matrix_rank(self._free) < self._free.shape[1]:
-            raise ValueError(
+            raise UsageError(
                 f"Polynomials of degree {self._degree} cost this kernel no energy, and the "
                 "points do not determine one. Add points in general position, or give the power law a cutoff."
             )
@@ -89,7 +90,7 @@ class LFPFlow:
     def max_lr(self, momentum: float = 0.0, nesterov: bool = False) -> float:
         """The learning rate at and above which full-batch descent no longer converges."""
         if self._free is not None:
-            raise ValueError("No learning rate is stable while γ(0) is infinite. Give the power law a cutoff.")
+            raise UsageError("No learning rate is stable while γ(0) is infinite. Give the power law a cutoff.")
         return largest_stable_lr(float(self.rates[0]), momentum, nesterov)
 
     def at(self, x: Tensor, time: float) -> Tensor:
@@ -104,9 +105,9 @@ class LFPFlow:
         """``h(x)`` after full-batch steps of ``torch.optim.SGD`` at a constant rate, of shape ``(m, outputs)``."""
         require_positive(lr=lr)
         if steps < 0 or steps != int(steps):
-            raise ValueError(f"steps must be a whole number from 0 up, but is {steps}.")
+            raise UsageError(f"steps must be a whole number from 0 up, but is {steps}.")
         if lr >= (largest := self.max_lr(momentum, nesterov)):
-            raise ValueError(f"Descent diverges at lr={lr:g}. Take a rate below {largest:.4g}.")
+            raise UsageError(f"Descent diverges at lr={lr:g}. Take a rate below {largest:.4g}.")
         self._require_resolution(steps * lr / (1 - momentum))
         return self._evaluate(x, self._modes.descent(steps, lr, momentum, nesterov))
 
@@ -122,13 +123,13 @@ class LFPFlow:
         """
         xi = as_points(frequencies).to(self._x.device)
         if xi.shape[1] != self._x.shape[1]:
-            raise ValueError(f"Frequencies must be vectors with the inputs' {self._x.shape[1]} components.")
+            raise UsageError(f"Frequencies must be vectors with the inputs' {self._x.shape[1]} components.")
         weighted, centred = self._weights[:, None] * self._remaining(time), self._x - self._x[0]
         phases = (part @ centred.T for part in xi.split(1024))
         power = torch.cat([((p.cos() @ weighted).square() + (p.sin() @ weighted).square()).sum(1) for p in phases])
         gamma = self._kernel.gamma(xi.norm(dim=1), xi.shape[1])
         if not bool(gamma.isfinite().all()):
-            raise ValueError("γ is infinite at frequency 0, so the dissipation has no value there. Leave it out.")
+            raise UsageError("γ is infinite at frequency 0, so the dissipation has no value there. Leave it out.")
         return gamma * power
 
     def energy(self, time: float = math.inf) -> float:
@@ -142,12 +143,12 @@ class LFPFlow:
         with torch.no_grad():
             start = as_targets(self._initial(x), points)
         if start.shape[1] != self._outputs:
-            raise ValueError(f"initial gives {start.shape[1]} outputs, but the targets have {self._outputs}.")
+            raise UsageError(f"initial gives {start.shape[1]} outputs, but the targets have {self._outputs}.")
         return start
 
     def _progress(self, time: float) -> Tensor:
         if not time >= 0:
-            raise ValueError(f"time must be 0 or more, but is {time}.")
+            raise UsageError(f"time must be 0 or more, but is {time}.")
         self._require_resolution(time)
         return self._modes.flow(time)
 
@@ -156,7 +157,7 @@ class LFPFlow:
             return
         misfit, scale = float(self._misfit(self._modes.limit()).abs().max()), float(self._residual.abs().max())
         if misfit > self._tolerance * scale:
-            raise ValueError(
+            raise NotApplicableError(
                 f"The limit cannot be resolved in float64: the kernel is nearly singular on these points, and the best "
                 f"fit misses a target by {misfit:.2g}. The usual causes are near-duplicate inputs with different "
                 "targets, and noisy targets on dense points. Merge or thin the points, ask for a finite time, or raise "
@@ -193,5 +194,5 @@ class LFPFlow:
 def _density(weights: Tensor | None, points: Tensor) -> Tensor:
     density = torch.ones_like(points[:, 0]) if weights is None else torch.as_tensor(weights).to(points).flatten()
     if len(density) != len(points) or not bool((density >= 0).all()) or not 0 < float(density.sum()) < math.inf:
-        raise ValueError(f"weights must be {len(points)} finite numbers, none negative and not all zero.")
+        raise UsageError(f"weights must be {len(points)} finite numbers, none negative and not all zero.")
     return density / density.sum()

@@ -8,6 +8,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.theory.kernel import Kernel, as_points, distances, magnitudes_of, require_positive
 
 _MAX_WAVES = 2**20
@@ -34,7 +35,7 @@ class PowerLawKernel(Kernel):
     def __post_init__(self) -> None:
         require_positive(exponent=self.exponent)
         if not 0 <= self.cutoff < math.inf:
-            raise ValueError(f"cutoff must be a frequency from 0 up, but is {self.cutoff}.")
+            raise UsageError(f"cutoff must be a frequency from 0 up, but is {self.cutoff}.")
 
     def gamma(self, frequencies: Tensor, in_features: int = 1) -> Tensor:
         return (magnitudes_of(frequencies).square() + self.cutoff**2) ** (-self.exponent / 2)
@@ -45,7 +46,7 @@ class PowerLawKernel(Kernel):
     def check_inputs(self, x: Tensor) -> None:
         super().check_inputs(x)
         if self.exponent <= (d := as_points(x).shape[1]):
-            raise ValueError(
+            raise UsageError(
                 f"γ must fall faster than 1/ξ^{d} in {d} dimensions for h to have values at points, but the exponent "
                 f"is {self.exponent:g}. Raise it, or use GammaKernel, which has a highest frequency."
             )
@@ -114,7 +115,7 @@ class GammaKernel(Kernel):
         rates = torch.as_tensor(self.function(xi), dtype=torch.float64, device=xi.device).expand_as(xi)
         wrong = ~(rates >= 0) | (rates.isinf() & (xi > 0))
         if bool(wrong.any()):
-            raise ValueError(f"γ must be a finite rate from 0 up, but γ({xi[wrong][0]:g}) is {rates[wrong][0]:g}.")
+            raise UsageError(f"γ must be a finite rate from 0 up, but γ({xi[wrong][0]:g}) is {rates[wrong][0]:g}.")
         return rates * (xi <= self.max_frequency * (1 + 1e-12))
 
     def null_degree(self, in_features: int) -> int:
@@ -124,11 +125,11 @@ class GammaKernel(Kernel):
         super().check_inputs(x)
         points = as_points(x)
         if (extent := float((points.amax(0) - points.amin(0)).max())) > self.period * (1 + 1e-6):
-            raise ValueError(
+            raise UsageError(
                 f"The inputs span {extent:.4g}, and would wrap around the period {self.period:g}. Raise it."
             )
         if (waves := (2 * self._harmonics + 1) ** points.shape[1]) > _MAX_WAVES:
-            raise ValueError(
+            raise NotApplicableError(
                 f"This box holds {waves:.3g} waves in {points.shape[1]} dimensions, and the limit is {_MAX_WAVES:,}. "
                 "Lower period or max_frequency, or use PowerLawKernel or ExponentialKernel, which need no box."
             )

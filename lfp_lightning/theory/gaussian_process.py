@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
+
 # The trapezoid rule, whose error falls exponentially with the number of nodes for a smooth activation.
 _NODES_PER_DEVIATION, _REACH = 4, 7.0
 _SMOOTH = {
@@ -43,11 +45,14 @@ def wide_kernels(
         gains: One for each layer, the readout included.
         bias_stds: Likewise.
         activation: ``"relu"``, ``"tanh"``, ``"sigmoid"`` or ``"linear"``.
+
+    Returns:
+        K as ``nngp`` and Θ as ``ntk``, each of shape ``(n, n)``.
     """
     if x.ndim != 2 or not gains or len(gains) != len(bias_stds):
-        raise ValueError("x must have shape (n, d), and gains and bias_stds one entry for each layer.")
+        raise UsageError("x must have shape (n, d), and gains and bias_stds one entry for each layer.")
     if activation not in ("relu", "linear", *_SMOOTH):
-        raise ValueError(f"Wide kernels are known for relu, tanh, sigmoid and linear, not for {activation!r}.")
+        raise UsageError(f"Wide kernels are known for relu, tanh, sigmoid and linear, not for {activation!r}.")
     x = x.double()
     nngp = ntk = gains[0] ** 2 * x @ x.T / x.shape[1] + bias_stds[0] ** 2
     for gain, bias_std in zip(gains[1:], bias_stds[1:], strict=True):
@@ -62,6 +67,14 @@ def nngp_posterior(kernels: WideKernels, y: Tensor, *, noise_variance: float = 0
 
     The kernels' first ``len(y)`` points x are the sample, and the result describes the others, +. A tolerance τ on
     the fit acts, to second order, as a ``noise_variance`` of τ²/3.
+
+    Args:
+        kernels: Of the sample's points, then the queries.
+        y: The sample's targets.
+        noise_variance: Of the noise allowed on the targets.
+
+    Returns:
+        The mean and covariance of the outputs at the queries.
 
     Example:
         >>> kernels = wide_kernels(torch.tensor([[-1.0], [1.0], [3.0]]), gains=[1, 2**0.5], bias_stds=[1, 0])
@@ -79,6 +92,13 @@ def ntk_ensemble(kernels: WideKernels, y: Tensor) -> Gaussian:
 
     This is no Gaussian process conditioned on the sample, neither with K nor with Θ. Points are as in
     :func:`nngp_posterior`.
+
+    Args:
+        kernels: Of the sample's points, then the queries.
+        y: The sample's targets.
+
+    Returns:
+        The mean and covariance of the outputs at the queries.
     """
     return _corrected(kernels.nngp, kernels.ntk, y)
 
@@ -87,9 +107,9 @@ def _corrected(prior: Tensor, kernel: Tensor, y: Tensor) -> Gaussian:
     """The law of f + (the kernel's interpolant of y − f), for f ~ N(0, prior)."""
     s = len(y)
     if not 0 < s < len(kernel):
-        raise ValueError(f"The kernels have {len(kernel)} points: the {s} of the sample must come first, then queries.")
+        raise UsageError(f"The kernels have {len(kernel)} points: the {s} of the sample must come first, then queries.")
     if torch.linalg.matrix_rank(kernel[:s, :s], hermitian=True) < s:
-        raise ValueError("The kernel is singular on the sample. Remove repeated inputs, or allow some noise.")
+        raise NotApplicableError("The kernel is singular on the sample. Remove repeated inputs, or allow some noise.")
     weights = torch.linalg.solve(kernel[:s, :s], kernel[:s, s:]).T
     b = torch.cat([-weights, torch.eye(len(weights), dtype=weights.dtype, device=weights.device)], dim=1)
     return Gaussian(weights @ y.to(weights), b @ prior @ b.T)

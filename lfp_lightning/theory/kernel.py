@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.theory.products import Product, dense_matrix, matrix_product
 
 
@@ -36,7 +37,7 @@ class Kernel(ABC):
     def check_inputs(self, x: Tensor) -> None:
         """Raise a ValueError if the kernel's assumptions fail at these points."""
         if not bool(torch.isfinite(x).all()):
-            raise ValueError("The inputs hold NaN or infinite values. Drop or fill those rows.")
+            raise NotApplicableError("The inputs hold NaN or infinite values. Drop or fill those rows.")
 
     def check_cost(self, x: Tensor, x2: Tensor) -> None:  # noqa: B027 - most kernels are cheap at any size
         """Raise a ValueError if the matrix between these points would take unreasonably long."""
@@ -59,7 +60,7 @@ class Kernel(ABC):
         left = as_points(x)
         right = left if x2 is x else as_points(x2)
         if left.shape[1] != right.shape[1]:
-            raise ValueError(f"Points with {left.shape[1]} and with {right.shape[1]} features cannot be compared.")
+            raise UsageError(f"Points with {left.shape[1]} and with {right.shape[1]} features cannot be compared.")
         self.check_inputs(left if right is left else torch.cat([left, right]))
         self.check_cost(left, right)
         return left, right
@@ -100,7 +101,7 @@ def as_points(values: Tensor) -> Tensor:
     """One float64 row per point, whatever the shape of a point."""
     points = torch.as_tensor(values).detach().to(torch.float64)
     if points.ndim == 0 or points.numel() == 0:
-        raise ValueError(f"Expected one row per point and at least one point, but got shape {tuple(points.shape)}.")
+        raise UsageError(f"Expected one row per point and at least one point, but got shape {tuple(points.shape)}.")
     return points.reshape(len(points), -1)
 
 
@@ -108,9 +109,11 @@ def as_targets(values: Tensor, x: Tensor) -> Tensor:
     """One finite float64 row of outputs for each of the points ``x``, on their device."""
     targets = as_points(values).to(x.device)
     if len(targets) != len(x):
-        raise ValueError(f"There are {len(x)} inputs but {len(targets)} targets.")
+        raise UsageError(f"There are {len(x)} inputs but {len(targets)} targets.")
     if not bool(torch.isfinite(targets).all()):
-        raise ValueError("The targets or the initial output hold NaN or infinite values. Drop or fill those rows.")
+        raise NotApplicableError(
+            "The targets or the initial output hold NaN or infinite values. Drop or fill those rows."
+        )
     return targets
 
 
@@ -122,7 +125,7 @@ def magnitudes_of(frequencies: Tensor) -> Tensor:
 def require_positive(**values: float) -> None:
     for name, value in values.items():
         if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive number, but is {value}.")
+            raise UsageError(f"{name} must be a positive number, but is {value}.")
 
 
 def distances(x: Tensor, x2: Tensor) -> Tensor:

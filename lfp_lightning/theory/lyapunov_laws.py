@@ -11,6 +11,8 @@ import torch
 from scipy import special, stats
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
+
 
 def gaussian_exponents(width: int, gain: float = 1.0, *, slope: float = 1.0) -> Tensor:
     """λᵢ = ln(gain |slope| / √w) + (ln 2 + ψ((w − i + 1)/2))/2, of shape ``(width,)``.
@@ -34,6 +36,10 @@ def gaussian_standard_errors(width: int, depth: int) -> Tensor:
 def stability_threshold(width: int, *, slope: float = 1.0) -> float:
     """√(w/2) exp(−ψ(w/2)/2) / |slope|: the gain below which the origin of a bias-free network attracts.
 
+    Args:
+        width: w, the units in each layer.
+        slope: The activation's, at zero.
+
     Example:
         >>> round(stability_threshold(2), 3), round(stability_threshold(1000), 3)
         (1.335, 1.001)
@@ -45,6 +51,10 @@ def relu_exponent(width: int, gain: float = math.sqrt(2)) -> float:
     """The top exponent of a ReLU network given that it survives, with no biases or symmetric ones.
 
     It is the law above, averaged over the number of active units, which is binomial and at least one.
+
+    Args:
+        width: w, the units in each layer.
+        gain: The weights' standard deviation, times √w.
 
     Example:
         >>> round(relu_exponent(8), 3)
@@ -58,6 +68,10 @@ def relu_exponent(width: int, gain: float = math.sqrt(2)) -> float:
 
 def collapse_probability(width: int, depth: int) -> float:
     """1 − (1 − 2⁻ʷ)ᴸ: the chance that a bias-free ReLU network maps a given non-zero input to zero (Example 2).
+
+    Args:
+        width: w, the units in each layer.
+        depth: L, the number of layers.
 
     Example:
         >>> round(collapse_probability(2, 2), 6)
@@ -73,4 +87,4 @@ def _mean_log_chi(degrees: np.ndarray) -> np.ndarray:
 
 def _check(width: int, scale: float) -> None:
     if width < 1 or not scale > 0:
-        raise ValueError(f"The width must be at least 1, the gain positive and the slope non-zero; got width {width}.")
+        raise UsageError(f"The width must be at least 1, the gain positive and the slope non-zero; got width {width}.")

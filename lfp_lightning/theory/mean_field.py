@@ -5,6 +5,7 @@ import math
 import torch
 from scipy.optimize import brentq
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.theory.nonlinearities import Activation, activation_function
 
 # Many even cells rather than Gauss-Hermite nodes, because ReLU and hard tanh have kinks.
@@ -18,12 +19,20 @@ def mean_field_exponent(gain: float, bias_std: float = 0.0, *, activation: Activ
 
     A network of width w lies O(1/w) below it, which near the edge of chaos is enough to change the sign.
 
+    Args:
+        gain: The weights' standard deviation, times √width.
+        bias_std: The biases' standard deviation.
+        activation: σ, by name or as a function.
+
+    Returns:
+        The top exponent at infinite width, in nats per layer.
+
     Example:
         >>> round(mean_field_exponent(1.5), 3)
         0.065
     """
     if not gain > 0 or not bias_std >= 0:
-        raise ValueError(f"gain must be positive and bias_std not negative, and they are {gain} and {bias_std}.")
+        raise UsageError(f"gain must be positive and bias_std not negative, and they are {gain} and {bias_std}.")
     function = activation_function(activation)
     with torch.inference_mode(False), torch.enable_grad():
         z = (torch.arange(_CELLS, dtype=torch.float64) + 0.5) * (2 * _REACH / _CELLS) - _REACH

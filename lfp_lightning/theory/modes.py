@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
+
 # Eigenvalues below this share of the largest are lost in the rounding of the others.
 _RESOLUTION = 1e-14
 
@@ -74,7 +76,7 @@ class Modes:
 def largest_stable_lr(top_rate: float, momentum: float = 0.0, nesterov: bool = False) -> float:
     """The learning rate at and above which the fastest mode no longer decays."""
     if not 0 <= momentum < 1:
-        raise ValueError(f"momentum must be at least 0 and below 1, but is {momentum}.")
+        raise UsageError(f"momentum must be at least 0 and below 1, but is {momentum}.")
     return 2 * (1 + momentum) / (top_rate * (1 + 2 * momentum if nesterov else 1))
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
+
 ActivationName = Literal["tanh", "hardtanh", "relu", "sigmoid", "linear"]
 Activation = ActivationName | Callable[[Tensor], Tensor]
 
@@ -13,7 +15,7 @@ _MODULES = {"tanh": nn.Tanh, "hardtanh": nn.Hardtanh, "relu": nn.ReLU, "sigmoid"
 
 def activation_module(name: str) -> nn.Module:
     if name not in _MODULES:
-        raise ValueError(f"activation must be one of {', '.join(_MODULES)}, not {name!r}.")
+        raise UsageError(f"activation must be one of {', '.join(_MODULES)}, not {name!r}.")
     return _MODULES[name]()
 
 

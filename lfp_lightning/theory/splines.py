@@ -5,6 +5,7 @@ import scipy.interpolate
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.theory.kernel import as_points, as_targets
 
 
@@ -43,14 +44,14 @@ def cubic_spline(x: Tensor, y: Tensor, at: Tensor) -> Tensor:
 def _coordinates(x: Tensor) -> np.ndarray:
     points = as_points(x)
     if points.shape[1] != 1 or not bool(torch.isfinite(points).all()):
-        raise ValueError("Splines need finite inputs on a line. In more dimensions, use LFPFlow with a PowerLawKernel.")
+        raise UsageError("Splines need finite inputs on a line. In more dimensions, use LFPFlow with a PowerLawKernel.")
     return points[:, 0].cpu().numpy()
 
 
 def _knots(x: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
     knots, group, counts = np.unique(_coordinates(x), return_inverse=True, return_counts=True)
     if len(knots) < 2:
-        raise ValueError("A spline needs at least two different inputs.")
+        raise UsageError("A spline needs at least two different inputs.")
     targets = as_targets(y, as_points(x)).cpu().numpy()
     sums = np.zeros((len(knots), targets.shape[1]))
     np.add.at(sums, group, targets)

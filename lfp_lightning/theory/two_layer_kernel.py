@@ -7,6 +7,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.theory.kernel import Kernel, as_points, magnitudes_of, require_positive
 from lfp_lightning.theory.products import LineProduct, Product
 from lfp_lightning.theory.relu_average import (
@@ -62,7 +63,7 @@ class TwoLayerKernel(Kernel):
         require_positive(a_scale=self.a_scale, w_scale=self.w_scale, bias_range=self.bias_range)
         for name, choices in (("activation", Activation), ("magnitudes", Magnitudes), ("biases", Biases)):
             if getattr(self, name) not in get_args(choices):
-                raise ValueError(f"{name} must be one of {get_args(choices)}, but is {getattr(self, name)!r}.")
+                raise UsageError(f"{name} must be one of {get_args(choices)}, but is {getattr(self, name)!r}.")
 
     @property
     def _closed_form(self) -> bool:
@@ -80,7 +81,7 @@ class TwoLayerKernel(Kernel):
         super().check_inputs(x)
         reach = float(as_points(x).norm(dim=1).max())
         if self._closed_form and reach > self.bias_range * (1 + 1e-6):
-            raise ValueError(
+            raise NotApplicableError(
                 f"The closed-form kernel needs bias_range ≥ max ‖x‖, but bias_range is {self.bias_range:g} and the "
                 f"inputs reach {reach:.4g}. Centre and scale the inputs, or raise bias_range."
             )
@@ -97,7 +98,7 @@ class TwoLayerKernel(Kernel):
             terms = smooth_terms(shape, self._radii(d), reach, d, self.bias_range, self.biases == "gaussian")
         # Each point's own features cost as much as some hundred pairs.
         if (total := terms * (len(x) + 100) * (len(x2) + 100)) > _MAX_QUADRATURE_TERMS:
-            raise ValueError(
+            raise NotApplicableError(
                 f"The kernel for {self.activation} with {self.biases} biases is a quadrature, which would sum "
                 f"{total:.1e} terms on these points, and the limit is {_MAX_QUADRATURE_TERMS:.0e}. Use fewer points, "
                 "a smaller w_scale, or ReLU with uniform biases."

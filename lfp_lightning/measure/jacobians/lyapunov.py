@@ -126,6 +126,9 @@ def lyapunov_exponents(
         seed: Seeds the first directions.
         offset: The index of ``x[0]`` in a larger set that is measured in parts, each input keeping its directions.
 
+    Returns:
+        The exponents in nats per layer, for each input and on average, with each layer's share.
+
     Example:
         >>> layer = nn.Linear(2, 2, bias=False)
         >>> layer.weight.data = torch.tensor([[2.0, 0.0], [0.0, 0.25]])

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import LayerChain, weights_of
 
 
@@ -26,15 +27,15 @@ class Unrolled:
 
     def __init__(self, cell: nn.Module) -> None:
         if not isinstance(getattr(cell, "hidden_size", None), int):
-            raise ValueError(f"{type(cell).__name__} needs an integer attribute hidden_size to be unrolled.")
+            raise UsageError(f"{type(cell).__name__} needs an integer attribute hidden_size to be unrolled.")
         if getattr(cell, "bidirectional", False) or getattr(cell, "proj_size", 0):
-            raise ValueError("Only a recurrent network with one direction and no projection can be unrolled.")
+            raise UsageError("Only a recurrent network with one direction and no projection can be unrolled.")
         self.cell = cell
         self._paired = isinstance(cell, nn.LSTM | nn.LSTMCell)
 
     def layer_chain(self, x: Tensor) -> LayerChain:
         if x.ndim != 3 or not x.is_floating_point():
-            raise ValueError(
+            raise UsageError(
                 f"A recurrent cell is unrolled over floating-point inputs of shape (n, time, features), and these are "
                 f"{x.dtype} of shape {tuple(x.shape)}. Pass the sequences as the cell receives them."
             )

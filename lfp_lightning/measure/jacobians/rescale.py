@@ -8,6 +8,7 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.measure.jacobians.layers import Network
 from lfp_lightning.measure.jacobians.lyapunov import Method, chain_for, lyapunov_exponents, measuring
 
@@ -40,12 +41,12 @@ def rescale_to_exponent(
         0.25
     """
     if not math.isfinite(exponent) or not tolerance > 0:
-        raise ValueError(f"exponent must be finite and tolerance positive, and they are {exponent} and {tolerance}.")
+        raise UsageError(f"exponent must be finite and tolerance positive, and they are {exponent} and {tolerance}.")
     network = list(network) if isinstance(network, Iterator) else network
     with measuring(network, x):
         originals = {weight: weight.detach().clone() for weight in chain_for(network, x).weights}
     if not originals:
-        raise ValueError("The layers have no weight matrices to scale. Pass modules, not functions that call them.")
+        raise UsageError("The layers have no weight matrices to scale. Pass modules, not functions that call them.")
 
     def scale(log_factor: float) -> None:
         with torch.no_grad():
@@ -71,7 +72,7 @@ def rescale_to_exponent(
         root = brentq(excess, near, far, disp=False) if excess(far) * excess(near) < 0 else far
         if excess(root):
             nearest = min(seen, key=lambda value: abs(value - exponent))
-            raise ValueError(
+            raise NotApplicableError(
                 f"No common factor gives the exponent {exponent:g}; the nearest was {nearest:.4g}. Normalisation, skip "
                 "connections and dead units limit its range, and few inputs make it jump: choose another exponent, "
                 "more inputs or a larger tolerance. The weights are unchanged."

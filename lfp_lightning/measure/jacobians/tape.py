@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.measure.jacobians.precision import map_leaves
 
 # Where the tape begins: at the input, or, for integer inputs, at their embedding or first floating-point form.
@@ -74,7 +75,9 @@ class Tape(TorchFunctionMode):
         with self:
             output = forward(x)
         if not isinstance(output, Tensor):
-            raise ValueError(f"The model returned {type(output).__name__}. Pass a forward that returns one tensor.")
+            raise NotApplicableError(
+                f"The model returned {type(output).__name__}. Pass a forward that returns one tensor."
+            )
         self.output = output
         self.output_slot: int | None = self._slots.get(output)
         self.operations = self._needed() if self._replayable else []

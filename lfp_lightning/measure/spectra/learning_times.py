@@ -13,6 +13,14 @@ def learning_times(steps: Sequence[int], errors: Tensor, threshold: float = 0.1)
 
     The first is None for a frequency that was there at the first reading, and the second for one not yet learned.
 
+    Args:
+        steps: The step of each reading.
+        errors: Relative errors, of shape ``(readings, K)``.
+        threshold: The error at which a frequency counts as learned.
+
+    Returns:
+        K pairs: the last step above the threshold, and the first at or below it.
+
     >>> learning_times([0, 10, 20], torch.tensor([[1.0, 1.0], [0.05, 0.8], [0.01, 0.5]]))
     [(0, 10), (20, None)]
     """
