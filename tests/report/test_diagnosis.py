@@ -133,3 +133,19 @@ def test_the_bands_are_told_and_drawn():
     (text,) = (finding.text for finding in findings([record]) if finding.key == "spectrum/final_resolved_frequency")
     assert "up to 1.1 cycles per image" in text and "at 4.4 to 8.8 cycles per image" in text
     assert "band_errors" in figures(record)
+
+
+def test_a_target_of_one_fast_wave_that_is_never_found_is_too_smooth():
+    records = run(lambda x, step: 0.05 * x.sin() / (1 + step) ** 0.1, function=lambda x: (12 * x).sin())
+    assert diagnosis(records).diagnosis == "too_smooth"
+
+
+@pytest.mark.parametrize("periodic", [True, False])
+def test_a_series_is_too_smooth_only_where_it_misses_a_peak(periodic):
+    time = torch.arange(48) + 7.3 * torch.arange(64.0)[:, None]
+    slow, noise = torch.sin(2 * math.pi * time / 48), torch.randn(64, 48, generator=torch.Generator().manual_seed(0))
+    errors = TermErrors(None, slow + 0.4 * (torch.sin(math.pi * time / 2) if periodic else noise), 0 * slow)
+    history = [{"step": step, "epoch": 0} | errors(slow * (1 - 0.8**step)) for step in STEPS]
+    found = diagnosis([Record("spectrum", "spectrum", history, {"probe_source": "train", "terms": [errors.context]})])
+    assert found.diagnosis == ("too_smooth" if periodic else None)
+    assert ("periods of 2.9 to 5.7 steps" in found.advice) == periodic

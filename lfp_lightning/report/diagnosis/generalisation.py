@@ -10,7 +10,7 @@ from lfp_lightning.report.readings import column
 SCALE = "the network's frequency scale (ω₀, σ or the first layer's weights)"
 _FITTED = 0.5  # the training error over the held-out one, below which the two have parted
 # The held-out error over that of interpolation: as good as the points allow, and clearly worse.
-_AS_GOOD, _WORSE = 1.25, 1.5
+_AS_GOOD, _WORSE = 1.25, 1.3
 # The held-out error over its best, where that was poor and where it was good.
 _RISE, _RISE_FROM_GOOD, _LEAST_RISE = 1.06, 1.25, 0.02
 _MEMORISED = 0.7  # a held-out error

@@ -13,7 +13,8 @@ _OVERSHOOT, _BLOW_UP = 1.3, 10.0  # the highest error over the first
 _RELAPSE = 2.0  # the present error over the best
 _FLAT = 0.1  # a fall over the second half of the run that is no recovery
 _DEAD = 0.01  # the output's variation over the most that it had
-_UNMOVED = 0.01
+_SETTLING_STEPS = 50  # after which a sound run is over its first overshoot
+_UNMOVED, _RESHAPED = 0.01, 0.2  # the change of the error, and of the output's variation
 _USUAL_RATE, _LOW_RATE = 1e-3, 1e-5
 _NEGLECTED, _IMBALANCE = 0.2, 5.0  # a term's size over its largest, and that over the main term's
 _ROUNDING = 1e-5
@@ -39,10 +40,11 @@ def unstable(evidence: Evidence) -> Finding | None:
         return None  # These points may be held out, and overfitting raises their error too.
     variation = curve_of(side.record, lambda r: r["variation"])
     unlearned = error.now > _UNLEARNED * min(error.start, 1) and error.fall < _FLAT
+    unlearned |= error.now > max(error.start, 1) and evidence.step >= _SETTLING_STEPS
     if error.now > _OVERSHOOT * max(error.start, 1) or (unlearned and error.peak > _OVERSHOOT * error.start):
         text = (
             f"The learning rate is too high: the error rose to {number(error.peak / error.start, 2)} times its first "
-            f"value, and has ended at {evidence.scores()}."
+            f"value, and has ended with {evidence.scores()}."
         )
         return _lower_rate(evidence, text, 30)
     if unlearned and variation and variation.values[-1] < _DEAD * variation.start:
@@ -68,6 +70,9 @@ def not_learning(evidence: Evidence) -> Finding | None:
     movement = max(curve.movement for curve in (error, *evidence.terms.values()))
     if movement > _UNMOVED or error.now <= evidence.threshold:
         return None
+    variation = curve_of(evidence.train.record, lambda r: r["variation"])
+    if evidence.train.term["coordinates"] and variation and variation.movement > _RESHAPED:
+        return None  # The network does move, but has nothing in common with a target of fast waves alone.
     text = f"Nothing has moved in {evidence.step:,} steps: {evidence.scores()}, as at the start."
     if rate is not None and rate < _LOW_RATE:
         advice = f"Raise the learning rate from {rate:.2g} to about {_USUAL_RATE:g}."

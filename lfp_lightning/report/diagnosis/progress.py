@@ -57,6 +57,10 @@ def too_smooth(evidence: Evidence) -> Finding | None:
     stuck = np.flatnonzero((errors > _STUCK) & (sizes > _NOTICEABLE) & detail)
     if not stuck.size:
         return None
+    # A network that cannot even meet its boundary conditions has some other fault.
+    conditions = [*evidence.terms.values()][1:]
+    if conditions and all(term.best > term.start / 2 for term in conditions) and side.error.now > _UNLEARNED:
+        return None
     # The slower waves must be in place, or else hold little of what is missing.
     slower = np.arange(len(errors)) < stuck[0]
     if not (errors[slower] < _SETTLED).any() and np.linalg.norm(sizes[slower]) > _SETTLED * np.linalg.norm(sizes):
@@ -66,7 +70,7 @@ def too_smooth(evidence: Evidence) -> Finding | None:
     where = side.unit.span(edges[stuck[0]], edges[stuck[-1] + 1])
     return verdict(
         "too_smooth",
-        f"The network is too smooth for its target: it is stuck at {evidence.scores()}, and misses {where} "
+        f"The network is too smooth for its target: it is stuck with {evidence.scores()}, and misses {where} "
         f"by {percent(errors[stuck].min())}{' or more' * (stuck.size > 1)}.",
         f"Multiply {SCALE} by {factor}, or add Fourier features that reach {side.unit.name(edges[stuck[-1] + 1])}."
         + sweep(evidence),
@@ -90,7 +94,7 @@ def misses_a_cycle(evidence: Evidence) -> Finding | None:
             where = side.unit.span(edges[band], edges[band + 1])
             return verdict(
                 "too_smooth",
-                f"The network is too smooth for its target: it is stuck at {evidence.scores()}, and misses a strong "
+                f"The network is too smooth for its target: it is stuck with {evidence.scores()}, and misses a strong "
                 f"cycle at {where} by {percent(errors[band])}.",
                 f"Let it see and produce {where}: pool or downsample 4 times less, or give it 4 times the modes or "
                 "basis functions.",
@@ -105,8 +109,9 @@ def still_learning(evidence: Evidence) -> Finding | None:
     early = _gathering_pace(evidence) and judge.fall > 0
     if not early and min(error.fall, judge.fall) < _USEFUL_FALL:
         return None
-    if held_out is None and error.now <= _goal(evidence):
-        return None  # More steps would fit the training points better, which is no longer the question.
+    # More steps would fit the training points better. Past a point, and soon for labels, that is not the question.
+    if held_out is None and (error.now <= _goal(evidence) or (evidence.train.accuracy and not early)):
+        return None
     if evidence.outlook is not None and evidence.outlook.more_steps:
         more = rounded(evidence.outlook.more_steps)
     else:
@@ -116,7 +121,8 @@ def still_learning(evidence: Evidence) -> Finding | None:
         "still_learning",
         f"The network is still learning: it has {evidence.scores()}, and the {'held-out ' * (held_out is not None)}"
         f"error fell by {percent(judge.fall)} over the second half of the run.",
-        f"Train for about {more:,} more steps.",
+        f"Train for about {more:,} more steps"
+        + ("." if held_out else ", and read held-out data too: only that can show whether they help."),
         steps=evidence.step + more,
     )
 
@@ -130,8 +136,11 @@ def undecided(evidence: Evidence) -> Finding:
     if evidence.held_out is None:
         text = f"The network has {evidence.scores()}, but only held-out data can show whether that carries over."
         return verdict(None, text, NEEDS_HELD_OUT)
+    if evidence.held_out.error.now > _TOGETHER * side.error.now:
+        text = f"The network has {evidence.scores()}, and the readings do not show the cause of that gap."
+        return verdict(None, text, "To find out, compare a run on more data, and one with weight decay.")
     return verdict(
         None,
-        f"The network has levelled off at {evidence.scores()}; the readings cannot tell whether the rest is noise.",
+        f"The network has levelled off, with {evidence.scores()}; the readings cannot tell whether the rest is noise.",
         "To find out, compare a network twice as wide, and one with a tenth of the learning rate at the end.",
     )
