@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lfp_lightning import observe, report
 from lfp_lightning.callbacks import FrequencySpectrum
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.data import ImageData, ParityData
+from lfp_lightning.data import ImageData, ParityData, TableData
 from lfp_lightning.models import MLP, CoordinateNet
 from lfp_lightning.testing.checks import first_difference
 from tests.callbacks.harness import fit, make_trainer, seed
@@ -180,3 +180,34 @@ def test_an_image_served_as_a_single_sample_is_read_along_its_coordinates():
     as_rows, as_one = (FrequencySpectrum().read(model, probe) for probe in ((x, y), (x[None], y[None])))
     for key in ("band_error", "error", "psnr", "high_error"):
         torch.testing.assert_close(as_one[key], as_rows[key])
+
+
+def test_a_dated_series_is_told_in_its_calendars_units(tmp_path):
+    rows = [f"{2000 + month // 12}-{month % 12 + 1:02}-01,{math.sin(math.pi * month / 6):.4f}" for month in range(96)]
+    (tmp_path / "sales.csv").write_text("\n".join(["month,sales", *rows]))
+    spectrum = FrequencySpectrum()
+    make_trainer([spectrum], max_steps=1).fit(
+        MLP(1, hidden=[4]), TableData(str(tmp_path / "sales.csv"), test_fraction=0)
+    )
+    assert any("period of 12 months" in finding.text for finding in findings_of([spectrum]))
+
+
+def test_an_output_of_a_small_scale_is_judged_on_its_own():
+    y = torch.cat([1000 * LINE.sin(), (3 * LINE).sin()], 1)
+    spectrum = FrequencySpectrum(probe=(LINE, y), forward=lambda model, x: torch.cat([1000 * x.sin(), 0 * x], 1))
+    fit_poisson([spectrum], max_steps=1)
+    assert spectrum.history[-1]["output_error"].tolist() == pytest.approx([0, 1], abs=1e-5)
+    assert any(finding.text.startswith("Output 2 of 2 lags") for finding in findings_of([spectrum]))
+
+
+def test_a_tilt_is_reported_apart():
+    y = LINE.sin() + 0.05 * (20 * LINE).sin()
+    spectrum = FrequencySpectrum(probe=(LINE, y), forward=lambda model, x: x.sin() + 0.05 * (20 * x).sin() + 0.2 * x)
+    fit_poisson([spectrum], max_steps=1)
+    reading = spectrum.history[-1]
+    assert reading["error"].tolist() == pytest.approx([0, 0], abs=1e-3)
+    assert reading["band_error"].nan_to_num().max() < 1e-3
+    assert reading["trend_error"] == pytest.approx(
+        float((0.2 * LINE).square().mean().sqrt() / y.std(correction=0)), 1e-4
+    )
+    assert any("an offset or a tilt" in finding.text for finding in findings_of([spectrum]))

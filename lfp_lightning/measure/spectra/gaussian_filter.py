@@ -89,7 +89,7 @@ class GaussianFilter:
     def _norms(self, sample: Tensor) -> Tensor:
         low = sample
         for axis, (_, average) in self._averages.items():
-            low = (low.movedim(axis, -1) @ average.T).movedim(-1, axis)
+            low = torch.tensordot(average, low, dims=([1], [axis])).movedim(0, axis)
         return torch.stack([low.norm(), (sample - low).norm()])
 
     def norms(self, values: Tensor) -> Tensor:

@@ -148,7 +148,8 @@ class TargetSpectrum:
 
     def amplitudes(self, output: Tensor) -> Tensor:
         """The amplitude of ``output`` (n, ...) about its own mean, on the grid, (G,)."""
-        return self._amplitudes(self._level(self._rows(output)))
+        rows = self._level(self._rows(output))
+        return self._norm(self._basis.bands(rows - self._mean_of(rows)))
 
     def relative_size(self, difference: Tensor) -> Tensor:
         """‖F_difference(ξ)‖ / ‖F_target(ξ)‖ at ``frequencies``, (K,). NaN where the target has nothing."""
@@ -169,17 +170,20 @@ class TargetSpectrum:
         """
         rows = self._rows(output)
         offset = self._mean_of(rows - self._y)
-        rows, residual = self._level(rows), self._level(rows - self._y)
+        output, grid_output = self._coefficients_and_amplitudes(self._level(rows) - self._mean)
+        missing, grid_missing = self._coefficients_and_amplitudes(self._level(rows - self._y))
         return {
-            "output": self._at_frequencies(rows - self._mean),
-            "error": self._relative(self._at_frequencies(residual)),
+            "output": output,
+            "error": self._relative(missing),
             "mean_error": self._size(offset[None]) / self._spread,
-            "grid_output": self._amplitudes(rows),
-            "grid_error": (self._amplitudes(residual) / self.grid_target).where(self._significant, torch.nan),
+            "grid_output": grid_output,
+            "grid_error": (grid_missing / self.grid_target).where(self._significant, torch.nan),
         }
 
-    def _amplitudes(self, rows: Tensor) -> Tensor:
-        return self._norm(self._basis.bands(rows - self._mean_of(rows)))
+    def _coefficients_and_amplitudes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        # An FFT keeps the mean in a bin of its own, so one transform serves both.
+        bands = self._basis.bands(rows - self._mean_of(rows))
+        return self._at_frequencies(rows, bands if self.basis == "fft" else None), self._norm(bands)
 
     def _norm(self, coefficients: Tensor) -> Tensor:
         return torch.linalg.vector_norm(coefficients * self._scales, dim=1)
