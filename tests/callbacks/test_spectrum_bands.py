@@ -211,3 +211,31 @@ def test_a_tilt_is_reported_apart():
         float((0.2 * LINE).square().mean().sqrt() / y.std(correction=0)), 1e-4
     )
     assert any("an offset or a tilt" in finding.text for finding in findings_of([spectrum]))
+
+
+def test_an_equation_with_no_forcing_is_not_unstable_because_its_residual_first_grows():
+    class Decay(Poisson):
+        """u′ = −u and u(0) = 1, from u = 0, which meets the equation."""
+
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
+            for weights in self.net[2].parameters():
+                nn.init.uniform_(weights, -1e-3, 1e-3)
+
+        def training_step(self, batch, batch_idx):
+            x = (batch[0] / 6).requires_grad_()
+            (slope,) = torch.autograd.grad((u := self.net(x)).sum(), x, create_graph=True)
+            return (slope + u).square().mean() + (self.net(torch.zeros(1, 1)) - 1).square().mean()
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.02)
+
+    spectra = both(schedule=STEPS, strict=True)
+    model = fit_poisson(spectra, Decay, val=partial(DataLoader, TensorDataset(LINE[:-1] + 0.05), 64), max_epochs=120)
+    torch.testing.assert_close(model.net(LINE / 6), torch.exp(-LINE / 6), atol=0.03, rtol=0)
+    assert spectra[0].history[-1]["total_error"] > 2
+    assert findings_of(spectra)[0].diagnosis == "healthy"

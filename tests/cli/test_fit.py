@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 from lfp_lightning import models
 from lfp_lightning.cli import main
@@ -39,6 +40,15 @@ def test_the_parity_preset_fits_its_points_and_does_worse_than_chance_on_the_res
     metrics = fit("--preset parity --spectrum.every_n_epochs 40 --lfp null --lyapunov null")["metrics"]
     assert metrics["train/accuracy"] == 1
     assert metrics["test/accuracy"] < 0.5
+
+
+def test_the_image_preset_diagnoses_a_picture_of_the_users():
+    Image.radial_gradient("L").save("my picture.png")
+    options = "--data.size 16 --model.hidden [8] --model.lr 0 --trainer.max_steps 10 --wandb disabled --run_dir run"
+    assert main(["fit", "--preset=image", "--data.path=my picture.png", *options.split()]) == 0
+    found = json.loads(Path("run/summary.json").read_text())["diagnostics"]
+    assert found["spectrum/diagnosis"] == "not_learning"
+    assert found["held_out/final_psnr"] == pytest.approx(found["spectrum/final_psnr"], abs=3)
 
 
 DATA = {

@@ -33,6 +33,7 @@ class Side:
     error: Curve
     source: str
     accuracy: Curve | None = None
+    of_all_terms: bool = False  # whether `error` pools the terms, so that the main one's bands do not explain it
 
     @property
     def term(self) -> dict[str, Any]:
@@ -48,7 +49,7 @@ class Side:
 
     @property
     def band_errors(self) -> np.ndarray:
-        return column(self.record, lambda r: r["band_error"]).at()
+        return column(self.record, lambda r: r["band_error"]).at() * (np.nan if self.of_all_terms else 1)
 
     @property
     def band_sizes(self) -> np.ndarray:
@@ -118,12 +119,23 @@ class Evidence:
         return f"{self.train.said()} on the training data and {self.held_out.figure()} held out"
 
 
+def _is_homogeneous(record: Spectra) -> bool:
+    """Whether an equation starts closer to being met than its conditions do, as one with no forcing does.
+
+    Its residual must then grow before it can fall, and its start is no yardstick.
+    """
+    sizes = column(record, lambda r: r["term_sizes"])
+    return bool(record.context["terms"][0]["constant_target"] and sizes and sizes.values[0].argmax() > 0)
+
+
 def _sides(record: Spectra) -> Iterator[Side]:
     source = record.context.get("probe_source", "given")
     training = curve_of(record, lambda r: r["split_errors"][0])
     held_out = curve_of(record, lambda r: r["split_errors"][1])
     if training and held_out:
         yield from (Side(record, training, "train"), Side(record, held_out, "val"))
+    elif _is_homogeneous(record) and (pooled := curve_of(record, lambda r: r["term_sizes"].norm())):
+        yield Side(record, Curve(pooled.steps, pooled.values / pooled.start), source, of_all_terms=True)
     elif error := curve_of(record, lambda r: r["total_error"]):
         yield Side(record, error, source, curve_of(record, lambda r: r["accuracy"]))
 

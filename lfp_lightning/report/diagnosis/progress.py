@@ -136,6 +136,9 @@ def undecided(evidence: Evidence) -> Finding:
     if evidence.held_out is None:
         text = f"The network has {evidence.scores()}, but only held-out data can show whether that carries over."
         return verdict(None, text, NEEDS_HELD_OUT)
+    if side.error.now > _UNLEARNED:
+        text = f"The network has learned little so far, with {evidence.scores()}, and the readings do not show why."
+        return verdict(None, text, "To find out, train for 10 times the steps, or on only a few points.")
     if evidence.held_out.error.now > _TOGETHER * side.error.now:
         text = f"The network has {evidence.scores()}, and the readings do not show the cause of that gap."
         return verdict(None, text, "To find out, compare a run on more data, and one with weight decay.")
