@@ -17,6 +17,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 import lfp_lightning.data
 import lfp_lightning.models  # noqa: F401
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LearningForecast, LFPPrediction, LyapunovExponents
+from lfp_lightning.callbacks.recommended import HeldOutSpectrum
 from lfp_lightning.cli.parse_errors import constructor_errors, one_line
 from lfp_lightning.cli.plugin_loading import make_plugins
 from lfp_lightning.core.errors import UsageError
@@ -88,6 +89,12 @@ class FitSettings(LightningCLI):
             type=LearningForecast | None,
             help="--forecast LearningForecast turns it on, and --forecast.ARGUMENT sets an argument.",
         )
+        parser.add_argument(
+            "--held_out",
+            type=bool,
+            default=False,
+            help="Read the spectrum on the validation data too, with the same arguments. A diagnosis needs both.",
+        )
         parser.add_argument("--format_version", type=int, default=CONFIG_FORMAT, help=argparse.SUPPRESS)
         super().add_default_arguments_to_parser(parser)
 
@@ -156,7 +163,20 @@ class FitSettings(LightningCLI):
         others += [plugin for setting in self.config.plugins for plugin in make_plugins(setting)]
         taken = {callback.name for callback in others if isinstance(callback, Diagnostic)}
         ours = [self.config_init[key] for key in (*_DIAGNOSTICS, "forecast")]
+        ours.insert(1, self._held_out_spectrum())
         return [*(diagnostic for diagnostic in ours if diagnostic and diagnostic.name not in taken), *others]
+
+    def _held_out_spectrum(self) -> Diagnostic | None:
+        """None where the spectrum is off, or does not read the training data."""
+        spectrum = self.config_init.spectrum
+        if not self.config.held_out or type(spectrum) is not FrequencySpectrum:
+            return None
+        if spectrum.options.probe is not None or spectrum.options.split == "val":
+            return None
+        settings = self.config.spectrum.clone()
+        settings.class_path = f"{HeldOutSpectrum.__module__}.{HeldOutSpectrum.__name__}"
+        settings.init_args.split, settings.init_args.name = "val", None
+        return self.parser.instantiate(Namespace(spectrum=settings)).spectrum
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, as plain data that ``--config`` reads back."""

@@ -200,3 +200,9 @@ def test_holes_do_not_lend_a_weak_ring_the_error_of_the_strong_ones():
     errors = TargetSpectrum(x, slow + noise).compare(slow)["grid_error"][5:]
     assert errors.isfinite().sum() > 10
     assert errors[errors.isfinite()].min() > 0.95
+
+
+def test_a_noisy_series_has_no_peaks_but_its_cycles():
+    waves = [torch.sin(2 * math.pi * (torch.arange(48) + 50 * normal(200, 1)) / period) for period in (48, 12, 4)]
+    spectrum = TargetSpectrum(normal(200), sum(waves) + 0.2 * normal(200, 48, seed=1))
+    assert (2 * math.pi / spectrum.frequencies).tolist() == pytest.approx([48, 12, 4])

@@ -149,3 +149,7 @@ def test_a_series_is_too_smooth_only_where_it_misses_a_peak(periodic):
     found = diagnosis([Record("spectrum", "spectrum", history, {"probe_source": "train", "terms": [errors.context]})])
     assert found.diagnosis == ("too_smooth" if periodic else None)
     assert ("periods of 2.9 to 5.7 steps" in found.advice) == periodic
+
+
+def test_a_short_run_is_not_called_stuck():
+    assert diagnosis(run(learned(2, 1e6), steps=STEPS[:6])).diagnosis != "too_smooth"

@@ -9,12 +9,7 @@ data:
     batch_size: 1024
 trainer:
   max_steps: 2000
-  callbacks:
-    - class_path: lfp_lightning.callbacks.FrequencySpectrum
-      init_args:
-        split: val
-        name: held_out
-        schedule: log
+held_out: true
 spectrum:
   init_args:
     schedule: log

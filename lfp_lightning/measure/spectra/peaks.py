@@ -11,6 +11,7 @@ MOST_PEAKS = 8
 # Shares of the tallest band, below which a band is rounding or leakage, and below which it is no peak.
 _NEGLIGIBLE = 1e-4
 _MINOR = 0.02
+_ABOVE_THE_MEDIAN = 3.0
 _SIDE_LOBE = 0.15
 _MOSTLY_SIGNAL = 4.0  # times the noise's power
 
@@ -36,6 +37,9 @@ def significant_bands(basis: Basis, amplitude: Tensor, centred_target: Tensor) -
 def peak_bands(basis: Basis, amplitude: Tensor, significant: Tensor) -> Tensor:
     """The indices of the tallest peaks, in order of frequency."""
     candidates = significant & (amplitude > _MINOR * amplitude.max())
+    # An exact transform has no sampling noise, but the target may have noise of its own, which fills every bin.
+    clear = candidates & (amplitude > _ABOVE_THE_MEDIAN * amplitude.median())
+    candidates = clear if basis.name == "fft" and len(amplitude) > MOST_PEAKS and clear.any() else candidates
     # A few independent bands are lines in their own right even side by side, as in sin x + sin 2x.
     padded, listed = (torch.nn.functional.pad(values, (1, 1)) for values in (amplitude, candidates))
     # But weak neighbours on both sides are the leakage of a line that lies just off its bin.

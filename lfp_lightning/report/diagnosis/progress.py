@@ -12,6 +12,7 @@ from lfp_lightning.report.readings import as_array
 from lfp_lightning.report.wording import percent
 
 _MOST_DOUBLINGS = 3  # of the steps; a goal further off than this is not reached by waiting
+_SOONEST_STUCK = 100  # steps; a sound run may pause before that, between its slow and its fast waves
 _STUCK, _SETTLED = 0.6, 0.3  # band errors
 _NOTICEABLE = 0.01  # a band's size over the whole target
 _FEWEST_CYCLES = 2.0  # across the domain; a slower wave is no detail
@@ -38,6 +39,8 @@ def _gathering_pace(evidence: Evidence) -> bool:
 
 
 def _within_reach(evidence: Evidence) -> bool:
+    if evidence.step < _SOONEST_STUCK:
+        return True
     if evidence.outlook is not None:
         return evidence.outlook.more_steps is not None
     return evidence.train.error.doublings_to(_goal(evidence)) <= _MOST_DOUBLINGS or _gathering_pace(evidence)

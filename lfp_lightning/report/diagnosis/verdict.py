@@ -5,7 +5,10 @@ import math
 from lfp_lightning.report.diagnosis.evidence import Evidence
 from lfp_lightning.report.finding import Diagnosis, Finding
 
-NEEDS_HELD_OUT = 'Give the Trainer validation data, and add FrequencySpectrum(split="val", name="held_out").'
+NEEDS_HELD_OUT = (
+    'Give the run validation data, and read it: with diagnostics(), FrequencySpectrum(split="val", name="held_out") or '
+    "lfp fit --held_out true."
+)
 
 
 def verdict(diagnosis: Diagnosis | None, text: str, advice: str | None = None, **change: float) -> Finding:
