@@ -20,6 +20,7 @@ _TOGETHER = 1.5  # the held-out error over the training error, up to which the t
 _USEFUL_FALL = 0.03
 _GATHERING = 1.3  # the last doubling's drop over the one before
 _UNLEARNED, _FAR = 0.8, 1.5  # a total error, and one over that of interpolation
+_TRACE = 0.02  # a band's share of the target over the largest
 _PEAK = 3.0  # a band's power per wave over that of a slower band
 _LONGEST = 10  # times the steps so far
 
@@ -70,6 +71,9 @@ def too_smooth(evidence: Evidence) -> Finding | None:
         return None
     # What a network resolves grows more slowly than its scale, so a bold step is safe only where it has nothing yet.
     factor = 30 if side.error.now > _UNLEARNED else 5 if side.error.now > _FAR * (side.interpolation or 1) else 3
+    # Leakage puts a trace of the target into faster bands, which no network needs to reach.
+    shares = as_array(side.term["band_shares"])[stuck]
+    stuck = stuck[shares >= _TRACE * shares.max()]
     where = side.unit.span(edges[stuck[0]], edges[stuck[-1] + 1])
     return verdict(
         "too_smooth",
