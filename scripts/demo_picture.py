@@ -1,4 +1,4 @@
-"""Draw the README's picture from a run of `lfp demo`: python scripts/demo_picture.py RUN_DIR docs/images/demo.png"""
+"""Draw the manual's picture of `lfp demo`: python scripts/demo_picture.py RUN_DIR docs/images/demo.png"""
 
 import argparse
 from dataclasses import replace

@@ -8,7 +8,7 @@ import pytest
 import wandb
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC = ("callbacks", "data", "forecast", "measure", "models", "report", "runs", "simplicity", "testing", "theory")
 
 

@@ -21,7 +21,7 @@ from lfp_lightning.report.wording import capitalised, number
 
 _MOST_FRAMES = 60
 _RASTER = 96  # pixels a side, for scattered points
-_LINE_FROM = 200  # target points that are too many for markers
+_LINE_FROM = 100  # target points that are too many for markers
 _DATA = {"train": "training", "val": "held-out"}
 
 

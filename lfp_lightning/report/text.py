@@ -43,7 +43,7 @@ def _lines(run: Run, sections: list[Section], most: int | None) -> Iterator[str]
         count += len(found)
         notes = section.notes if most is None else ()
         if found or notes:
-            yield f"\n{section.heading}" + (f" (read on {section.data})" if section.data else "")
+            yield f"\n{section.heading}" + (f" Read on {section.data}:" if section.data else "")
         for finding in found:
             yield _filled(finding.text, "  - ", "    ")
             if most is None and finding.advice and finding.advice not in said:

@@ -138,7 +138,7 @@ def test_pdf_files_stay_in_their_folder_whatever_the_names(tmp_path):
     assert all(path.read_bytes().startswith(b"%PDF") and b"/Type3" not in path.read_bytes() for path in paths)
 
 
-def test_the_readme_picture_is_drawn_from_a_runs_readings(monkeypatch):
+def test_the_demos_picture_is_drawn_from_a_runs_readings(monkeypatch):
     save_records([spectrum_record(), lfp_record()], "readings.pt")
     monkeypatch.setattr(sys, "argv", ["demo_picture.py", "readings.pt", "demo.svg"])
     demo_picture.main()

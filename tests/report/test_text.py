@@ -49,8 +49,8 @@ def test_each_finding_comes_with_its_data_and_its_advice():
     chaotic.context |= {"probe_size": 32, "probe_source": "train"}
     left.context |= {"probe_size": 1024, "probe_source": "val"}
     text = words(Run("run", [spectrum_record(), chaotic, left]))
-    assert "theory? (read on 1,024 held-out points) - The network left" in text
-    assert "chaotic? (read on 32 training points) - At initialisation" in text
+    assert "theory? Read on 1,024 held-out points: - The network left" in text
+    assert "chaotic? Read on 32 training points: - At initialisation" in text
     assert "Advice: Try smaller initial weights" in text
 
 

@@ -13,7 +13,7 @@ from lfp_lightning.report.views.forecast.readings import (
     measured,
     open_bands,
 )
-from lfp_lightning.report.wording import capitalised, listed, number, percent
+from lfp_lightning.report.wording import capitalised, listed, number, on_probe, percent
 
 
 def about(step: float) -> str:
@@ -66,9 +66,8 @@ def _forecast(record: Forecasts, last: ForecastReading) -> Iterator[Finding]:
     if all(map(math.isnan, steps)):
         return
     if not remaining:
-        text = (
-            f"Nothing is left to forecast: every band is within {percent(record.context['threshold'])} of the target."
-        )
+        threshold = percent(record.context["threshold"])
+        text = f"Nothing is left to forecast: every band is within {threshold}{on_probe(record)}."
         yield Finding("forecast", text, "learned")
         return
     coming = sorted((band for band in remaining if steps[band] < math.inf), key=steps.__getitem__)
