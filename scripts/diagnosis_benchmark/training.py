@@ -28,11 +28,12 @@ def train(case: Case, cache: Path, *, watched: bool) -> tuple[list[Record], floa
     if not result.exists():
         model, data = build(case)
         schedule = np.geomspace(1, case.steps, _READINGS).round().astype(int).tolist()
+        size = None if case.problem in ("image", "pinn") else 512
         spectra = [
-            FrequencySpectrum(schedule=schedule, split=split, name=name, probe_size=size)
-            for split, name in ((("train", "spectrum"), ("val", "held_out")) if watched else ())
-            for size in [None if case.problem in ("image", "pinn") else 512]
+            FrequencySpectrum(schedule=schedule, probe_size=size, split="train"),
+            FrequencySpectrum(schedule=schedule, probe_size=size, split="val", name="held_out"),
         ]
+        spectra = spectra if watched else []
         with quiet_lightning():
             trainer = Trainer(
                 accelerator="cpu",
