@@ -3,16 +3,18 @@
 Nothing is copied deeply, so closures, aliases and hooks go on referring to the objects that they always did.
 """
 
+import dis
 import io
 import multiprocessing.queues
 import queue
 import random
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from operator import is_
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,15 +33,18 @@ _STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Que
 _THREADING = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
 # By the names of their classes: the run itself, the modes of a reading that is under way, and what FSDP2 has gathered.
 _LEFT_ALONE = {"Trainer", "Callback", "Logger", "TorchFunctionMode", "FSDPState"}
+_SHARED_STATE = (list, dict, set, deque, Tensor, np.ndarray, *GENERATOR_TYPES, *_STREAMS)
+_CALLS = ("__call__", "__getitem__", "__getitems__")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_trainer"})
 
 
 @cache
 def _method_for(kind: type) -> Callable[["Snapshot", Any], Iterable[Any]] | None:
-    if issubclass(kind, type | ModuleType | random.SystemRandom) or _LEFT_ALONE & {c.__name__ for c in kind.__mro__}:
+    if issubclass(kind, ModuleType | random.SystemRandom) or _LEFT_ALONE & {c.__name__ for c in kind.__mro__}:
         return None
     methods: list[tuple[Any, Any]] = [
+        (type, Snapshot._class),
         (Tensor, Snapshot._tensor),
         (nn.Module, Snapshot._module),
         (dict, Snapshot._dict),
@@ -56,8 +61,26 @@ def _method_for(kind: type) -> Callable[["Snapshot", Any], Iterable[Any]] | None
     return next((method for kinds, method in methods if issubclass(kind, kinds)), Snapshot._object)
 
 
+@cache
+def _is_users(module: str) -> bool:
+    """Whether that is the user's own code. A library's globals are its caches and registries, which must last."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not is_installed and module.partition(".")[0] not in (*sys.stdlib_module_names, "lfp_lightning")
+
+
+@cache
+def _globals_of(code: CodeType) -> dict[str, bool]:
+    """The global names that the code uses, in its comprehensions and inner functions too, and whether it sets each."""
+    uses = [(use.argval, use.opname == "STORE_GLOBAL") for use in dis.get_instructions(code) if "GLOBAL" in use.opname]
+    uses += [use for inner in code.co_consts if isinstance(inner, CodeType) for use in _globals_of(inner).items()]
+    return dict(sorted(uses))
+
+
 class Snapshot:
     """The attributes, containers, closures, small arrays and generators below ``roots``.
+
+    An object's class counts if it is the user's own, and so do the global variables that its methods name.
 
     Args:
         roots: Modules, datasets or any other objects.
@@ -79,6 +102,8 @@ class Snapshot:
         self._dicts: list[tuple[dict, dict]] = []
         self._collections: list[tuple[Any, list]] = []
         self._restorers: list[Callable[[], object]] = []
+        # Globals and class attributes, one by one: the namespace, the way to write to it, the name and the value.
+        self._variables: list[tuple[Mapping[str, Any], Callable[[str, Any], None], str, Any]] = []
         self._hooks = hooks
         seen: set[int] = set()
         waiting = deque((root, 0) for root in roots)
@@ -106,9 +131,15 @@ class Snapshot:
         for collection, items in self._collections if replacements else ():
             if isinstance(collection, list) and not replacements.keys().isdisjoint(map(id, items)):
                 collection[:] = [replacements.get(id(item), item) for item in items]
+        for _, assign, name, value in self._variables:
+            if id(value) in replacements:
+                assign(name, replacements[id(value)])
 
     def restore(self) -> None:
         """Put back whatever has changed."""
+        for namespace, assign, name, value in self._variables:
+            if namespace.get(name) is not value:
+                assign(name, value)
         for mapping, saved in self._dicts:
             if not (_identical(mapping, saved) and _identical(mapping.values(), saved.values())):
                 mapping.clear()
@@ -135,6 +166,7 @@ class Snapshot:
             if isinstance(registry, dict):  # a scripted module's are views of its compiled object
                 self._dicts.append((registry, dict(registry)))
             parts += registry.values()
+        parts += type(module).__mro__
         if self._hooks:
             parts += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         return parts
@@ -165,9 +197,26 @@ class Snapshot:
     def _function(self, function: FunctionType) -> Iterable[Any]:
         if str(function.__module__).partition(".")[0] in ("torch", "lfp_lightning", "wandb"):
             return ()
-        named = (function.__globals__.get(name) for name in function.__code__.co_names)
-        state = (value for value in named if isinstance(value, (list, dict, *GENERATOR_TYPES)))
-        return [*(function.__closure__ or ()), *state]
+        parts, namespace = list(function.__closure__ or ()), function.__globals__
+        for name, is_set in _globals_of(function.__code__).items():
+            value = namespace.get(name)
+            if name in namespace and (
+                (is_set and _is_users(str(function.__module__))) or isinstance(value, _SHARED_STATE)
+            ):
+                self._variables.append((namespace, namespace.__setitem__, name, value))
+                parts.append(value)
+            elif isinstance(value, FunctionType) and _is_users(str(value.__module__)):
+                parts.append(value)
+        return parts
+
+    def _class(self, kind: type) -> Iterable[Any]:
+        if not _is_users(kind.__module__):
+            return ()
+        members = {name: value for name, value in vars(kind).items() if name[:2] != "__" or name in _CALLS}
+        for name, value in members.items():
+            if type(value) in ATOMS or isinstance(value, _SHARED_STATE):
+                self._variables.append((vars(kind), partial(setattr, kind), name, value))
+        return [value for value in members.values() if isinstance(value, (FunctionType, *_SHARED_STATE))]
 
     def _cell(self, cell: CellType) -> Iterable[Any]:
         try:
@@ -182,7 +231,7 @@ class Snapshot:
         if not isinstance(state, dict) or any(isinstance(value, _THREADING) for value in state.values()):
             return ()
         self._dicts.append((state, dict(state)))
-        return [item.param_groups] if isinstance(item, torch.optim.Optimizer) else state.values()
+        return [item.param_groups] if isinstance(item, torch.optim.Optimizer) else [*state.values(), type(item)]
 
 
 def _identical(one: Any, other: Any) -> bool:

@@ -13,9 +13,11 @@ from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.core.untouched import preserved
-from lfp_lightning.observing.finding import Key, Verdict, check, restored
+from lfp_lightning.observing.checking import Verdict, check
+from lfp_lightning.observing.finding import Key
 from lfp_lightning.observing.network_call import NetworkCall, Route, find_route
 from lfp_lightning.observing.replaying import Replay, replay
+from lfp_lightning.observing.reshaping import restored
 from lfp_lightning.observing.term import MOST_CLASSES, Term, commonest_classes, has_many_classes, join
 
 
@@ -41,6 +43,7 @@ class _Seen:
     """What is kept of one batch's first replay. No prediction is, since a language model's are large."""
 
     batch: Any
+    batch_idx: int
     verdicts: dict[Key, Verdict]
     terms: dict[Key, Term]
     call: NetworkCall | None
@@ -89,7 +92,7 @@ class Observation:
             if index and _same_batch(batch, batches[0]):
                 continue
             try:
-                self._see(model, batch)
+                self._see(model, batch, index)
             except NotApplicableError:
                 if not 0 < index == len(batches) - 1:  # a step may be written for full batches only
                     raise
@@ -112,8 +115,8 @@ class Observation:
         self._direct: Term | None = None
         self._keep_call(model)
 
-    def _see(self, model: nn.Module, batch: Any) -> None:
-        run = replay(model, batch, len(self._seen))
+    def _see(self, model: nn.Module, batch: Any, batch_idx: int) -> None:
+        run = replay(model, batch, batch_idx)
         if run.loss is None and not run.candidates:
             return
         self.differentiates |= run.recorder.differentiates
@@ -135,6 +138,7 @@ class Observation:
         self._seen.append(
             _Seen(
                 batch,
+                batch_idx,
                 verdicts,
                 terms,
                 None if route is None else NetworkCall.of(route, run.recorder),
@@ -155,13 +159,14 @@ class Observation:
         call, output = first.call, first.output
         for way in [call] * (call.first == call.last) + [replace(call, batch=first.batch)]:
             exact = _close(result := _attempt(model, way, slice(None)), output)
+            call, separable = self._separated(model, way, output) if exact else (way, False)
             # A model that samples even in eval mode cannot be checked, but is called in the same way.
-            noisy = not exact and result is not None and not _close(result, _attempt(model, way, slice(None), seed=1))
+            noisy = not (separable or result is None or _close(result, _attempt(model, way, slice(None), seed=1)))
             if exact or noisy:
                 break
         else:
             return
-        call, separable = (way, True) if noisy else self._separated(model, way, output)
+        separable |= noisy
         members = [
             seen for seen in self._seen if seen is first or (separable and seen.call and first.call.joins(seen.call))
         ]
@@ -237,7 +242,7 @@ class Observation:
 
     def _replayed(self, model: nn.Module, index: int, check: bool = False) -> tuple[Replay, dict[Key, Term]]:
         seen = self._seen[index]
-        run = replay(model, seen.batch, index)
+        run = replay(model, seen.batch, seen.batch_idx)
         routes = {key: (term, route) for key, term, route in _terms_of(model, run, seen.verdicts)}
         if check:
             self._check(routes)

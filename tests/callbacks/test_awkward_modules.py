@@ -95,6 +95,31 @@ def closing():
     return part
 
 
+CALLS, TOTAL = collections.Counter(), 0
+
+
+def count_globally():
+    global TOTAL
+    TOTAL += 1
+    CALLS["forward"] += 1
+
+
+class Sharing(nn.Linear):
+    """Its state is in its class and in globals."""
+
+    def __init__(self):
+        global TOTAL
+        super().__init__(WIDTH, WIDTH)
+        TOTAL, Sharing.calls, Sharing.sizes = 0, 0, []
+        CALLS.clear()
+
+    def forward(self, x):
+        count_globally()
+        Sharing.calls += 1
+        self.sizes.append(len(x))
+        return super().forward(x) + 0.01 * (TOTAL + CALLS["forward"] + self.calls + len(self.sizes))
+
+
 def noise(self, x):
     return x + 0.1 * (
         self.numpy.random() + self.python.random() + torch.rand((), generator=self.torch) + random.random()
@@ -104,6 +129,7 @@ def noise(self, x):
 PARTS = {
     "aliased": aliased,
     "tied": tied,
+    "globals": Sharing,
     "in place": lambda: Part(lambda self, x: x.mul_(2).add_(0.1).relu_()),
     "lists": lambda: Part(listing, seen=[], recent=collections.deque(maxlen=2)),
     "counters": lambda: Part(

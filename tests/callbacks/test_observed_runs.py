@@ -37,6 +37,18 @@ def batches(x=X, y=Y, size=16):
     return partial(DataLoader, TensorDataset(x, y), size, shuffle=True)
 
 
+def test_a_network_that_draws_noise_for_its_batch_has_the_exponents_of_its_mean():
+    class Sampling(Plain):
+        def forward(self, x):
+            return self.net(x) + torch.randn(len(x), 1)
+
+    noisy, plain = LyapunovExponents(strict=True), LyapunovExponents(strict=True)
+    fit([noisy], Sampling, batches(), max_steps=1)
+    fit([plain], Plain, batches(), max_steps=1)
+    growth = [one.history[0]["exponents"] * one.history[0]["depth"] for one in (noisy, plain)]
+    torch.testing.assert_close(*growth)
+
+
 class Scaling(Plain):
     def on_train_batch_start(self, batch, batch_idx):
         self.scale = 4.0  # which does not exist until the module's own hook has run

@@ -19,7 +19,7 @@ from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.measure.tangent.attention import with_the_runs_masks
 from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
 from lfp_lightning.observing import graph
-from lfp_lightning.observing.finding import check
+from lfp_lightning.observing.checking import check
 from lfp_lightning.observing.recording import Call, Operation, call_site
 from lfp_lightning.observing.replaying import Replay, rehearsal, replay
 
