@@ -105,7 +105,7 @@ def test_embeddings_that_rescale_themselves_are_put_back():
 def test_diagnostics_can_be_pickled_after_a_run():
     diagnostics = every_diagnostic()
     fit(diagnostics, max_steps=1)
-    assert [steps_of(copied) for copied in pickle.loads(pickle.dumps(diagnostics))] == [[0, 1]] * 6
+    assert [steps_of(copied) for copied in pickle.loads(pickle.dumps(diagnostics))] == [[0, 1]] * len(diagnostics)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,8 @@ def test_nan_weights_warn_once_and_are_recorded():
     assert model.trainer.global_step == 9
     assert sum("weights hold NaN" in str(warning.message) for warning in caught) == len(diagnostics)
     for diagnostic in diagnostics:
-        assert (steps_of(diagnostic), [failure["step"] for failure in diagnostic.failures]) == ([0, 3], [6, 9])
+        failed = [6, 7, 8, 9] if diagnostic.name == "forecast" else [6, 9]  # It measures between its readings too.
+        assert (steps_of(diagnostic), [failure["step"] for failure in diagnostic.failures]) == ([0, 3], failed)
     with pytest.raises(FloatingPointError, match=r"net\.0\.weight"):
         fit([Poison(), FrequencySpectrum(strict=True)])
 
