@@ -82,7 +82,7 @@ def test_resume_after_sigkill():
 
 def test_checkpoint_needs_neither_pickle_nor_this_package():
     run(every_diagnostic()).trainer.save_checkpoint("run.ckpt")
-    assert [len(record.history) for record in load_records("run.ckpt")] == [4] * 6
+    assert [len(record.history) for record in load_records("run.ckpt")] == [4] * 7
     script = "import sys, torch; sys.modules['lfp_lightning'] = None; torch.load('run.ckpt', weights_only=False)"
     subprocess.run([sys.executable, "-c", script], check=True)
     run([], max_epochs=4, ckpt_path="run.ckpt")

@@ -24,7 +24,8 @@ def test_the_script_trains_as_its_preset_does(preset, monkeypatch):
     (model, data), options = script_train.call_args
     settings = FitSettings([f"--preset={preset}"])
 
-    assert options["max_epochs"] == settings.trainer_options()["max_epochs"]
+    (limit,) = options.keys() & {"max_epochs", "max_steps"}
+    assert options[limit] == settings.trainer_options()[limit]
     assert len(data.train_dataloader()) == len(settings.datamodule.train_dataloader())
     assert model.lr == settings.model.lr
     torch.testing.assert_close(model.state_dict(), settings.model.state_dict(), rtol=0, atol=0)

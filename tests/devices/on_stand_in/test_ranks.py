@@ -44,7 +44,7 @@ def a_step_of_our_models_never_waits():
     make_trainer([waits, *built_in(strict=True)], max_epochs=1, limit_val_batches=0, **on_two()).fit(
         MLP(1, hidden=[4]), SyntheticData(n_train=47, batch_size=7)
     )
-    assert waits.ours() == {}
+    assert waits.ours() == {}, waits.ours()
 
 
 def the_probe_is_sent_once():
