@@ -80,7 +80,8 @@ def update_rule(optimizer: torch.optim.Optimizer, group_scales: list[float]) -> 
                 momenta.add(momentum)
                 rules.append(_sgd(parameter, state, group, scale * momentum.gain))
             elif state:
-                rules.append(_adam(parameter, state, group, scale))
+                decoupled = group.get("decoupled_weight_decay", owner is torch.optim.AdamW)  # torch 2.6 has no such key
+                rules.append(_adam(parameter, state, group, scale, decoupled))
     if not rules:
         raise NotApplicableError("the optimizer is moving no weights")
     return UpdateRule(rules, momenta.pop() if len(momenta) == 1 else None)
@@ -92,7 +93,9 @@ def _sgd(parameter: Tensor, state: dict[str, Any], group: dict[str, Any], scale:
     return ParameterRule(parameter, scale, scale * group["weight_decay"], velocity)
 
 
-def _adam(parameter: Tensor, state: dict[str, Any], group: dict[str, Any], scale: float) -> ParameterRule:
+def _adam(
+    parameter: Tensor, state: dict[str, Any], group: dict[str, Any], scale: float, decoupled: bool
+) -> ParameterRule:
     squares = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
     if squares.is_complex():  # Adam keeps the two parts apart; one scale for both is near enough.
         squares = (squares.real + squares.imag) / 2
@@ -103,4 +106,4 @@ def _adam(parameter: Tensor, state: dict[str, Any], group: dict[str, Any], scale
     decay = group["weight_decay"]
     if not decay:
         return ParameterRule(parameter, diagonal, 0.0)
-    return ParameterRule(parameter, diagonal, decay * (scale if group["decoupled_weight_decay"] else diagonal))
+    return ParameterRule(parameter, diagonal, decay * (scale if decoupled else diagonal))
