@@ -197,7 +197,8 @@ class Snapshot:
     def _function(self, function: FunctionType) -> Iterable[Any]:
         if str(function.__module__).partition(".")[0] in ("torch", "lfp_lightning", "wandb"):
             return ()
-        parts, namespace = list(function.__closure__ or ()), function.__globals__
+        parts: list[Any] = list(function.__closure__ or ())
+        namespace = function.__globals__
         for name, is_set in _globals_of(function.__code__).items():
             value = namespace.get(name)
             if name in namespace and (
