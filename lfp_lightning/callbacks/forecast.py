@@ -17,9 +17,10 @@ from lfp_lightning.callbacks.engine.options import SharedOptions
 from lfp_lightning.callbacks.engine.probing import observed_probe
 from lfp_lightning.callbacks.engine.ranks import describe
 from lfp_lightning.callbacks.engine.run_data import RunData
+from lfp_lightning.callbacks.engine.run_length import planned_steps
 from lfp_lightning.callbacks.engine.schedule import Schedule
 from lfp_lightning.callbacks.forecasting.coverage import coverage_of, widened
-from lfp_lightning.callbacks.forecasting.plan import FutureRates, planned_steps
+from lfp_lightning.callbacks.forecasting.future_rates import FutureRates
 from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.callbacks.spectra.terms import Start, term_errors
 from lfp_lightning.core.errors import NotApplicableError, UsageError

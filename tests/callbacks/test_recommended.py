@@ -140,6 +140,32 @@ def test_a_short_run_gets_its_fewest_readings_whatever_they_cost(clock):
     assert steps_of(slow) == [0, 2, 23, 42, 64]  # an early one, then 64 · (i / 4)^1.5
 
 
+class TwoOptimizers(Fitting):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        loss = (self.net(batch[0]) - batch[1]).square().mean()
+        self.manual_backward(loss)
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(layer.parameters(), 0.01) for layer in self.net[::2]]
+
+
+def test_the_fewest_readings_span_a_run_of_two_steps_a_batch_and_its_resumed_half(clock):
+    whole, resumed = (Slow(clock, 1000.0, budget=0.05, strict=True) for _ in range(2))
+    saving = ModelCheckpoint(".", "{epoch}", every_n_epochs=16, save_on_train_epoch_end=True, save_top_k=-1)
+    run([a_second_a_step(clock), whole, saving], 32, TwoOptimizers, enable_checkpointing=True)
+    run([a_second_a_step(clock), resumed], 32, TwoOptimizers, ckpt_path="epoch=15.ckpt")
+    assert steps_of(whole) == [0, 2, 24, 42, 64]  # as above, at the next even step
+    assert {42, 64} <= set(steps_of(resumed))
+
+
 def test_ranks_whose_clocks_differ_decide_alike():
     class SlowOnOneRank(Diagnostic):
         def measure(self, model, probe):

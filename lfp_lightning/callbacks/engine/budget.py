@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import pytorch_lightning as pl
-
 from lfp_lightning.callbacks.engine.ranks import Ranks
 from lfp_lightning.core.errors import UsageError
 
@@ -16,11 +14,6 @@ _CHEAP_READING_SECONDS = 0.1
 # A probe has 128 points or more; or from 16, if they are signals or fields with this many values among them.
 _FEWEST_POINTS, _FEWEST_SIGNALS, _FEWEST_VALUES = 128, 16, 4096
 _EARLY_STEP = 2
-
-
-def planned_steps(trainer: pl.Trainer) -> int | None:
-    steps = trainer.estimated_stepping_batches
-    return int(steps) if 0 < steps < math.inf else None
 
 
 class Budget:
@@ -66,8 +59,9 @@ class Budget:
         marks[:1] = [min(mark, _EARLY_STEP) for mark in marks[:1]]
         return [mark for mark in marks if mark > after]
 
-    def grants(self, step: int, ranks: Ranks) -> bool:
-        """Whether a reading that is due at ``step`` is taken. Every rank must ask."""
+    def grants(self, step: int, end: int | None, ranks: Ranks) -> bool:
+        """Whether a reading that is due at ``step`` is taken, in a run now planned to ``end``. Every rank must ask."""
+        self._end = end
         if self.share is None or step == self._granted:
             return True
         if self._next is None:  # The first reading came before there was any training time to compare it with.

@@ -11,7 +11,6 @@ import torch
 from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor
 
-from lfp_lightning.callbacks.engine.budget import planned_steps
 from lfp_lightning.callbacks.engine.compatibility import check_strategy, has_lazy_layers
 from lfp_lightning.callbacks.engine.failures import Failures
 from lfp_lightning.callbacks.engine.monitors import Monitors
@@ -19,6 +18,7 @@ from lfp_lightning.callbacks.engine.plain import to_plain
 from lfp_lightning.callbacks.engine.plugin import Plugin
 from lfp_lightning.callbacks.engine.publisher import Publisher
 from lfp_lightning.callbacks.engine.reader import Reader
+from lfp_lightning.callbacks.engine.run_length import planned_steps
 from lfp_lightning.callbacks.engine.stepper import Stepper
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.sharding import whole
@@ -220,7 +220,7 @@ class Watch:
     def _is_due(self, previous_step: int, finished_epoch: int | None) -> bool:
         step = self._trainer.global_step
         due = self._diagnostic.options.schedule.due(previous_step, step, finished_epoch)
-        return due and self._budget.grants(step, self._reader.ranks)
+        return due and self._budget.grants(step, planned_steps(self._trainer), self._reader.ranks)
 
     def _read_for_the_end(self) -> None:
         if self._attempted_step != self._trainer.global_step:

@@ -1,4 +1,4 @@
-"""What a Trainer is going to do: how long it will train, and at which learning rates."""
+"""The learning rates at which a Trainer is going to train."""
 
 import math
 
@@ -6,28 +6,13 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from lfp_lightning.callbacks.engine.run_length import steps_an_epoch
 from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.measure.forecasting.schedule import present_rates, scheduled_rates
 
 _MOST_SCHEDULER_STEPS, _MOST_UPDATES = 200_000, 4_000_000
 _OPEN_ENDED = 20  # times the step: how far ahead the rates are needed if the run has no planned end
-
-
-def planned_steps(trainer: pl.Trainer) -> int | None:
-    """The step at which training is to end, or None if nothing says."""
-    batches, ends = trainer.num_training_batches, [trainer.max_steps] * (trainer.max_steps >= 0)
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0 and batches < math.inf:
-        served = trainer.fit_loop.epoch_loop.batch_progress.total.ready
-        # Under manual optimisation a batch takes as many steps as the module makes, and each of them counts.
-        manual = not trainer.lightning_module.automatic_optimization and served
-        an_epoch = batches * trainer.global_step / served if manual else _steps_an_epoch(trainer)
-        ends.append(round(trainer.max_epochs * an_epoch))
-    return max(min(ends), trainer.global_step) if ends else None
-
-
-def _steps_an_epoch(trainer: pl.Trainer) -> int:
-    return math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
 
 
 class FutureRates:
@@ -72,4 +57,4 @@ def _period(trainer: pl.Trainer) -> int:
         return config.frequency
     if trainer.num_training_batches == math.inf:
         raise NotApplicableError("the scheduler counts epochs, and their length is not known")
-    return config.frequency * _steps_an_epoch(trainer)
+    return config.frequency * steps_an_epoch(trainer)
