@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,17 +12,21 @@ from typing import Any
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yield a file to write, which then takes the place of ``path``.
+    """Yield a path to write a file or a folder to, which then takes the place of ``path``.
 
     It lies beside its target, because a rename is atomic only within one file system.
     """
     target = Path(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    earlier = partial.with_suffix(".earlier")
     try:
         yield partial
+        if partial.is_dir() and target.is_dir():  # A rename cannot replace a folder that holds anything.
+            target.replace(earlier)
         partial.replace(target)
+        shutil.rmtree(earlier, ignore_errors=True)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

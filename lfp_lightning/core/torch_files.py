@@ -16,6 +16,11 @@ class DamagedFileError(UsageError):
     """A stored file was cut short or altered, or was never what its name says."""
 
 
+def main_file(path: Path) -> Path:
+    """The file itself or, for a sharded checkpoint, which is a folder, the one that holds all but the shards."""
+    return path / "meta.pt" if (path / "meta.pt").is_file() else path
+
+
 def require_intact(path: Path) -> None:
     """Check the archive and its checksums. ``torch.load`` ignores those, and would return altered numbers."""
     with path.open("rb") as file:
@@ -33,7 +38,8 @@ def require_intact(path: Path) -> None:
 
 
 def load_plain(path: Path) -> Any:
-    """The tensors and primitives in a file, on the CPU. No code stored in it is run."""
+    """The tensors and primitives in a :func:`main_file`, on the CPU. No code stored in it is run."""
+    path = main_file(path)
     require_intact(path)
     try:
         return torch.load(path, map_location="cpu", weights_only=True)

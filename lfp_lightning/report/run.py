@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.core.torch_files import DamagedFileError
+from lfp_lightning.core.torch_files import DamagedFileError, main_file
 from lfp_lightning.record import Record, load_records
 
 _SUMMARY_FORMAT = 1  # the latest format of summary.json that is understood here
@@ -54,7 +54,7 @@ def load_run(path: str | Path) -> Run:
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a run directory, a readings.pt or a checkpoint.")
-    if path.is_dir():
+    if main_file(path).is_dir():
         return _load_directory(path)
     records = _read_records(path)
     if not records:
@@ -128,7 +128,7 @@ class _UnreadDict:
 
 def _read_records(path: Path) -> list[Record]:
     try:
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(main_file(path))
     except Exception:  # Loading it names what is wrong with the file.
         foreign = []
     stand_ins: list[Any] = [(_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in foreign]

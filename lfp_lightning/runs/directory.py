@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lfp_lightning.core.errors import UsageError
+from lfp_lightning.core.torch_files import main_file
 
 CONFIG = "config.yaml"
 METRICS = "metrics.csv"
@@ -69,10 +70,10 @@ def tentative_run_dir(run_dir: str | Path | None, name: str) -> Iterator[Path]:
 
 
 def find_checkpoint(path: str | Path) -> Path:
-    """The checkpoint file itself, or the last one of a run directory."""
+    """The checkpoint itself, or the last one of a run directory."""
     path = Path(path).expanduser()
-    checkpoint = path / LAST_CHECKPOINT if path.is_dir() else path
-    if not checkpoint.is_file():
+    checkpoint = path / LAST_CHECKPOINT if main_file(path).is_dir() else path
+    if not main_file(checkpoint).is_file():
         raise FileNotFoundError(f"There is no checkpoint at {checkpoint}. Give a .ckpt file, or a run directory.")
     return checkpoint
 

@@ -52,7 +52,7 @@ class RunGuard(Callback):
         self._pace = Pace()
         self.code = 0
         self._users_handlers: dict[int, Any] = {}
-        self._weights: list[Tensor] = []
+        self._checked: set[str] = set()
         self._losses: deque[Tensor] = deque(maxlen=_PATIENCE)
         self._interval, self._since_look, self._looked_at = 1, 0, 0.0
         self._resumable = False
@@ -65,9 +65,13 @@ class RunGuard(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._take_signals(trainer)
-        self._weights = [weight for weight in pl_module.parameters() if not torch.nn.parameter.is_lazy(weight)]
-        # A weight that starts infinite, such as a logit that masks, is meant to be.
-        self._weights = [weight for weight in self._weights if _below([weight], math.inf)]
+        # By name, since FSDP2 swaps the tensors and frees the old ones. A weight that starts infinite, such as a logit
+        # that masks, is meant to be.
+        self._checked = {
+            name
+            for name, weight in pl_module.named_parameters()
+            if not torch.nn.parameter.is_lazy(weight) and _below([weight], math.inf)
+        }
         self._looked_at = time.monotonic()
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -106,7 +110,7 @@ class RunGuard(Callback):
                 self._look(trainer, save=False)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._weights, self._users_handlers = [], {}
+        self._users_handlers = {}
         self._losses.clear()
 
     def _take_signals(self, trainer: Trainer) -> None:
@@ -128,8 +132,9 @@ class RunGuard(Callback):
     def _look(self, trainer: Trainer, *, save: bool, last: bool = False) -> None:
         losses = torch.stack([loss.float() for loss in self._losses]).tolist() if self._losses else [0.0]
         scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        weights: list[Tensor] = [w for name, w in trainer.lightning_module.named_parameters() if name in self._checked]
         diverged = (
-            not _below(self._weights, _HUGE if _logs_nan_loss(trainer) else math.inf)
+            not _below(weights, _HUGE if _logs_nan_loss(trainer) else math.inf)
             or (math.isinf(losses[-1]) and not scaled)
             or (len(losses) == _PATIENCE and not any(map(math.isfinite, losses)))
         )

@@ -4,6 +4,7 @@ import os
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction, LyapunovExponents
 from lfp_lightning.record import Record
+from lfp_lightning.report import load_run
+from lfp_lightning.runs import train
 from lfp_lightning.testing.checks import first_difference
 from lfp_lightning.testing.processes import start_fresh
 from lfp_lightning.testing.subject import Subject
@@ -56,10 +59,31 @@ def on_each_rank(port, rank):
     with pytest.warns(RuntimeWarning, match="sharded") if rank == 0 else nullcontext():
         assert torch.equal(sharded([*watching, *others]).trained, sharded([]).trained)
     torch.save([diagnostic.record.to_state() for diagnostic in (*watching, *others)], f"rank-{rank}.pt")
+    train_and_resume()
     if rank == 0:
         torch.distributed.destroy_process_group()
         run(alone := spectra(), Whole)
         torch.save([diagnostic.record.to_state() for diagnostic in alone], "alone.pt")
+
+
+def train_and_resume():
+    """Each epoch's checkpoint is a folder, which has to replace the one before."""
+
+    class Fed(Sharded):
+        def train_dataloader(self):
+            return loader(16, 16)
+
+        def val_dataloader(self):
+            return loader(4, 4)
+
+    for name, epochs, start in [("whole", 3, None), ("part", 2, None), ("resumed", 3, "part")]:
+        torch.manual_seed(0)
+        strategy = ModelParallelStrategy(2, 1, timeout=timedelta(seconds=60))
+        settings = {"accelerator": "cpu", "devices": 2, "strategy": strategy, "plugins": [Started()]}
+        spectrum = FrequencySpectrum(strict=True)
+        train(
+            Fed(), callbacks=[spectrum], run_dir=name, ckpt_path=start, max_epochs=epochs, wandb="disabled", **settings
+        )
 
 
 class Started(LightningEnvironment):
@@ -81,3 +105,6 @@ def test_a_sharded_model_has_the_spectrum_of_the_whole_one_and_the_other_diagnos
         assert [steps_of(record) for record in records] == [[0, 1, 2, 3]] * 2 + [[]] * 2
         for record, expected in zip(records, alone, strict=False):
             assert first_difference(record.history, expected.history) is None
+    whole, resumed = (load_run(path).records[0] for path in ("whole", "resumed/checkpoints/last.ckpt"))
+    assert steps_of(resumed) == [0, 1, 2, 3] and first_difference(resumed.history, whole.history) is None
+    assert [path.name for path in Path("resumed/checkpoints").iterdir()] == ["last.ckpt"]
