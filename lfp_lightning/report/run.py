@@ -159,6 +159,9 @@ def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarra
         rows = pd.read_csv(path, dtype=str, keep_default_na=False, na_values=[""])
     except ValueError as error:
         raise UsageError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
+    if "optimizer_step" in rows:  # `step` counts batches there. Spawned workers' parent logs the test at step 0.
+        counted = pd.to_numeric(rows["optimizer_step"], errors="coerce").cummax()
+        rows["step"] = counted.where(counted.notna(), rows["step"])
     curves = {}
     for name in sorted(rows.columns, key=split_of) if "step" in rows else ():
         if ("loss" in name.lower() or names_accuracy(name)) and name.split("/")[0] not in diagnostics:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -18,12 +19,17 @@ class MetricsFile(Logger):
 
     Lightning's ``CSVLogger`` deletes the file whenever a new process opens it, which under ``ddp_spawn`` and after a
     resume would lose the run so far.
+
+    Attributes:
+        trainer: Under manual optimisation Lightning's ``step`` counts batches, so each row also gets this Trainer's
+            ``optimizer_step``, which is what readings count.
     """
 
     def __init__(self, directory: Path) -> None:
         super().__init__()
         self._path = directory / METRICS
         self._rows: list[dict[str, Any]] = []
+        self.trainer: Trainer | None = None
 
     # With no name or version, Lightning puts a user's own ModelCheckpoint files into the run's checkpoints/.
     name = ""
@@ -39,6 +45,8 @@ class MetricsFile(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         numbers = {key: value if isinstance(value, int) else float(value) for key, value in metrics.items()}
+        if self.trainer is not None and not self.trainer.lightning_module.automatic_optimization:
+            numbers["optimizer_step"] = self.trainer.global_step
         self._rows.append({**numbers, "step": step})
 
     @rank_zero_only

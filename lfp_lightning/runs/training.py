@@ -88,7 +88,7 @@ def train(
 
     with quiet_lightning(), tentative_run_dir(run_dir, name) as directory:
         metrics_file = MetricsFile(directory)
-        trainer = build_trainer(directory, callbacks, [metrics_file, *loggers], trainer_options)
+        trainer = metrics_file.trainer = build_trainer(directory, callbacks, [metrics_file, *loggers], trainer_options)
         described = {"model": {"class_path": _class_path(model), "init_args": dict(model.hparams)}}
         settings = write_config(directory, config or {**described, "trainer": trainer_options})
         if checkpoint is not None:

@@ -13,6 +13,7 @@ from lfp_lightning.callbacks import Diagnostic
 from lfp_lightning.cli import main
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.models import MLP
+from lfp_lightning.report import load_run
 from tests.runs.helpers import quiet_trainer, run
 from tests.wandb_files import read_config, read_run
 
@@ -79,3 +80,5 @@ def test_with_two_optimizers_readings_are_logged_on_the_axis_of_the_modules_metr
     rows = pd.read_csv(resumed.directory / "metrics.csv")
     steps = {key: rows.dropna(subset=key)["step"].tolist() for key in ("train/loss", "size/rms", "test/loss")}
     assert steps == {"train/loss": [3, 7, 11], "size/rms": [0, 4, 8, 12], "test/loss": [12]}
+    curves = load_run(resumed.directory).curves  # The report has one axis for both, that of the readings.
+    assert (curves["train/loss"][0].tolist(), curves["test/loss"][0].tolist()) == ([8, 16, 24], [24])
