@@ -15,5 +15,6 @@ if __name__ == "__main__":
     seed_everything(0)
     data = CIFAR10Data(parser.parse_args().data_dir, batch_size=128)
     model = ConvNet(data.input_shape, channels=[32, 64], out_features=data.out_features, task=data.task, lr=1e-3)
-    callbacks = [FrequencySpectrum(), LFPPrediction(), LyapunovExponents()]
+    held_out = FrequencySpectrum(split="val", name="held_out")
+    callbacks = [FrequencySpectrum(), held_out, LFPPrediction(), LyapunovExponents()]
     train(model, data, callbacks=callbacks, name="cifar10", max_epochs=10)

@@ -10,3 +10,4 @@ data:
     batch_size: 128
 trainer:
   max_epochs: 10
+held_out: true
