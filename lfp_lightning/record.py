@@ -197,8 +197,9 @@ def _columns_of_format_1(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def save_records(records: Iterable[Record], path: str | Path) -> None:
     """Write records so that a kill in mid-write leaves the previous file whole."""
-    with replacing(path) as partial:
-        torch.save({"callbacks": {record.name: record.to_state() for record in records}}, partial)
+    # Given a path, torch 2.6 can leave a file cut short by a full disk, and raise nothing.
+    with replacing(path) as partial, partial.open("wb") as file:
+        torch.save({"callbacks": {record.name: record.to_state() for record in records}}, file)
 
 
 def load_records(path: str | Path) -> list[Record]:
