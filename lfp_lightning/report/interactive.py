@@ -167,7 +167,8 @@ def _trace(chart: Chart, series: Series) -> Json:
         "meta": series.label,
     }
     if isinstance(chart.x, StepAxis):
-        trace["customdata"], where = _packed(x, "u4"), "Step %{customdata:,}"
+        # As a list, since Plotly 6.0 fills no hover text from packed `customdata`.
+        trace["customdata"], where = x.astype(int).tolist(), "Step %{customdata:,}"
     elif chart.x.names:
         trace["text"], where = [_text(chart.x.names[int(index)]) for index in x], _hover(chart.x.label, "%{text}")
     else:
@@ -200,7 +201,7 @@ def _heatmap(chart: Chart, heatmap: Heatmap) -> Json:
         "x": _packed(cell_edges(_positions(chart, heatmap.columns))),
         "y": _packed(cell_edges(heatmap.rows)),
         "z": _packed(np.where(np.isfinite(heatmap.values), heatmap.values, np.nan)),
-        "customdata": _packed(np.broadcast_to(heatmap.columns, heatmap.values.shape), "u4"),
+        "customdata": np.broadcast_to(heatmap.columns, heatmap.values.shape).astype(int).tolist(),
         "colorscale": style.COLORMAP.capitalize(),
         "colorbar": {"title": {"text": _text(heatmap.label), "side": "right"}, "thickness": 12, "outlinewidth": 0},
         "hovertemplate": _hover(heatmap.label, "%{z:.3~g}")
