@@ -12,8 +12,8 @@ import torch
 from pytorch_lightning import Callback
 
 from lfp_lightning.cli import main
-from lfp_lightning.data import SyntheticData
-from lfp_lightning.models import MLP, TwoLayerNet
+from lfp_lightning.data import SupervisedData, SyntheticData
+from lfp_lightning.models import MLP
 from lfp_lightning.runs import DivergedError
 from tests.runs.helpers import FILES, AtStep, files, run, summary
 
@@ -121,9 +121,19 @@ def test_the_command_exits_with_an_error_when_the_loss_overflows(capsys):
 
 
 def test_weights_that_blow_up_behind_a_finite_training_loss_are_a_divergence():
+    class DeadWhereItTrains(SupervisedData):
+        input_shape = (1,)
+
+        def load(self):
+            return {"train": (-torch.ones(4, 1), torch.ones(4, 1)), "test": (torch.ones(4, 1), torch.ones(4, 1))}
+
+    model = MLP(1, hidden=[4])
+    with torch.no_grad():
+        for layer in model.layers[1::2]:
+            layer.weight.fill_(1e15)
     with pytest.raises(DivergedError):
-        run(model=TwoLayerNet(width=256, lr=0.01), data=SyntheticData(repeats=20))
-    assert "checkpoints" not in files("out/run")
+        run(model=model, data=DeadWhereItTrains(repeats=2))
+    assert math.isfinite(summary()["metrics"]["train/loss"]) and "checkpoints" not in files("out/run")
 
 
 def test_a_nan_loss_that_the_module_skips_is_no_divergence():
