@@ -103,9 +103,10 @@ def findings(record: Spectra) -> Iterator[Finding]:
     total, threshold = last["total_error"], record.context.get("threshold", 0.1)
     if last["step"] and last["trend_error"] > max(total / 2**0.5, threshold / 2):
         text = (
-            f"Most of the error{on_probe(record)} is an offset or a tilt, which belongs to no band: "
-            f"{percent(last['trend_error'])} of the target's size, against {percent(total)} in all."
+            f"Most of the error of {percent(total)}{on_probe(record)} is an offset or a tilt, which belongs to no band"
         )
+        # The tilt is a median, so the rest may cancel some of it, and a part larger than the whole would only puzzle.
+        text += f": {percent(last['trend_error'])} of the target's size." if last["trend_error"] < total else "."
         yield Finding("final_trend_error", text, last["trend_error"])
     outputs = as_array(last.get("output_error", []))
     if np.isfinite(outputs).any() and np.nanmax(outputs) > max(_LAGGING * np.nanmin(outputs), threshold):
