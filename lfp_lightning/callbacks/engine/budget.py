@@ -48,6 +48,11 @@ class Budget:
     def elapsed(self) -> float:
         return time.perf_counter() - self._began
 
+    def whole_run(self, step: int, end: int | None) -> float:
+        """The seconds that the run will have taken at ``end``, with no further reading."""
+        steps_to_come = max(0, (end or 0) - step)
+        return self.elapsed + (self.elapsed - self.spent) * steps_to_come / max(1, step - self._first_step)
+
     def _marks(self, after: int) -> list[int]:
         """The steps from which a reading is due whatever it costs: most of them late, where a diagnosis looks.
 

@@ -41,8 +41,7 @@ class Watch:
         self._failures = Failures(diagnostic, trainer)
         self._failures.stood_down = bool(progress and progress["stopped"])
         self._budget, self._set_up_seconds = diagnostic.options.budget, 0.0
-        end = planned_steps(trainer) if self._budget.share and trainer.state.fn == "fit" else None
-        self._budget.start(trainer.global_step, end, diagnostic.fewest_readings)
+        self._budget.start(trainer.global_step, self._end(), diagnostic.fewest_readings)
         self._stepper: Stepper | None = None
         self._previous_step = trainer.global_step
         self._attempted_step: int | None = None
@@ -220,7 +219,7 @@ class Watch:
     def _is_due(self, previous_step: int, finished_epoch: int | None) -> bool:
         step = self._trainer.global_step
         due = self._diagnostic.options.schedule.due(previous_step, step, finished_epoch)
-        return due and self._budget.grants(step, planned_steps(self._trainer), self._reader.ranks)
+        return due and self._budget.grants(step, self._end(), self._reader.ranks)
 
     def _read_for_the_end(self) -> None:
         if self._attempted_step != self._trainer.global_step:
@@ -236,13 +235,21 @@ class Watch:
             self._attempted_step = step
             self._take_reading(step)
         budget.plan(step, self._reader.ranks)
-        seconds = budget.spent - self._set_up_seconds
-        if budget.share is None and seconds > max(_NOTICEABLE_SECONDS, _COSTLY * budget.elapsed):
+        if budget.share is None:
+            self._mention_cost(step)
+
+    def _mention_cost(self, step: int) -> None:
+        """Beside the whole planned run, since most schedules read early and then thin out."""
+        seconds = self._budget.spent - self._set_up_seconds
+        if seconds > _NOTICEABLE_SECONDS and seconds > _COSTLY * self._budget.whole_run(step, self._end()):
             self._set_up_seconds = math.inf  # so that this is said once
             rank_zero_warn(
-                f"{self._diagnostic.record.name}: readings have taken {seconds / budget.elapsed:.0%} of this run's "
-                "time. Pass budget=0.05 to read only as often as 5% allows."
+                f"{self._diagnostic.record.name}: readings take over {_COSTLY:.0%} of this run's time, {seconds:.0f} s "
+                "so far. Pass budget=0.05 to read only as often as 5% allows."
             )
+
+    def _end(self) -> int | None:
+        return planned_steps(self._trainer) if self._trainer.state.fn == "fit" else None
 
     def _take_reading(self, step: int) -> None:
         failures = self._failures
