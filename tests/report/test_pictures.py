@@ -149,3 +149,8 @@ def test_importing_the_report_loads_no_plotting_or_training_library():
     heavy = {"matplotlib", "plotly", "pandas", "wandb", "pytorch_lightning"}
     code = f"import sys, lfp_lightning.report; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(("depth", "line"), [(20, "Edge of chaos"), (1, "No growth")])
+def test_the_chart_names_chaos_only_where_the_text_would(depth, line):
+    assert legend(drawn(lyapunov_record(depth=depth), "exponents_over_training"))[-1] == line

@@ -20,6 +20,10 @@ _INTRODUCTION = (
     "favours simple functions. If it grows, the network is chaotic, and similar inputs get unrelated outputs. The top "
     "Lyapunov exponent is the mean rate of that growth."
 )
+_SHALLOW_INTRODUCTION = (
+    "Order and chaos are a matter of depth, and this network has too few layers for either. Its top Lyapunov exponent "
+    "only measures how steep its function is, in whatever units the inputs and outputs have."
+)
 _RESCALE = "lfp_lightning.measure.rescale_to_exponent scales them to an exponent that you choose."
 _REVIVAL = "Lower the learning rate: training killed the signal, as large steps can do to ReLU layers."
 _DEEP = 5  # layers
@@ -57,16 +61,18 @@ def _exponents(record: Exponents) -> Iterator[Chart]:
         Series(f"Exponent {index + 1}", steps, exponents[:, index], color)
         for index, color in zip(others, style.SERIES, strict=False)
     ]
+    deep = _is_deep(record)
     yield Chart(
         "exponents_over_training",
         "Lyapunov exponents over training",
-        "Above zero, a small change to the input grows from layer to layer (chaotic); below zero it fades (ordered)."
+        f"Above zero, a small change to the input grows{' from layer to layer (chaotic)' * deep}; below zero it "
+        f"fades{' (ordered)' * deep}."
         + (" The band is one standard error over the inputs." if band is not None else "")
         + (" Where the output ignores the input, the exponent is −∞ and is not drawn." if -np.inf in exponents else ""),
         parts.step_axis(record),
         Axis("Exponent (ln growth per layer)"),
         series,
-        [Level("Edge of chaos", 0.0, style.REFERENCE), *_theory(record)],
+        [Level("Edge of chaos" if deep else "No growth", 0.0, style.REFERENCE), *_theory(record)],
     )
 
 
@@ -136,6 +142,10 @@ def _starts_constant(record: Exponents) -> bool:
     return bool(growth.size and dead.at(0).sum() == 1 and np.isfinite(growth[:-1]).all() and 1 not in dead.values[1:2])
 
 
+def _is_deep(record: Exponents) -> bool:
+    return any(reading.get("depth", _DEEP) >= _DEEP for reading in record.history[-1:])
+
+
 def _top(reading: LyapunovReading) -> float:
     return float(reading["exponents"][0])
 
@@ -177,14 +187,14 @@ def scores(record: Exponents) -> Iterator[Score]:
         if moment := {"initial_regime": "at the start", "final_regime": "at the end"}.get(finding.key):
             top = next((number(float(v)) for v in finding.details.values() if math.isfinite(float(v))), None)
             text = {"constant": "none: constant output", "dead": "none: dead"}.get(str(finding.value), top or "")
-            deep = top and record.history[-1]["depth"] >= _DEEP
+            deep = top and _is_deep(record)
             yield Score(f"Top exponent {moment}", f"{text}, {finding.value}" if deep else text)
 
 
 VIEW = parts.View[LyapunovReading](
     question="Is it ordered or chaotic?",
     gloss="A small change to the input either fades or grows with depth.",
-    introduction=lambda record: _INTRODUCTION,
+    introduction=lambda record: _INTRODUCTION if _is_deep(record) else _SHALLOW_INTRODUCTION,
     charts=charts,
     findings=findings,
     scores=scores,
