@@ -62,7 +62,10 @@ function drawLegend(chart) {
   const entries = [...new Map(named.map((part) => [part.meta ?? part.name, part]))].map(([name, part]) => {
     const entry = document.createElement(part.meta ? "button" : "span");
     const swatch = document.createElement("i");
-    const { color, width, dash } = part.line;
+    const { width, dash } = part.line;
+    // Curves of several colours that share a name are known by their stroke alone.
+    const mixed = named.some((other) => other.meta === name && other.line.color !== part.line.color);
+    const color = mixed ? "currentColor" : part.line.color;
     if (part.mode === "markers") {
       swatch.className = "point";
       Object.assign(swatch.style, { border: `1.5px solid ${color}`, background: part.marker.symbol ? "none" : color });

@@ -75,10 +75,10 @@ def _bands_chart(
     record: Forecasts, key: str, title: str, caption: str, fan: ForecastReading, past: list[ForecastReading], until: int
 ) -> Chart:
     steps, errors = as_array(record.context["measured_steps"]), 100 * as_array(record.context["measured_error"])
-    names, threshold, series = band_names(record, fan), 100 * record.context["threshold"], []
-    for band, color in zip(_shown_bands(record), style.SERIES, strict=False):
-        name = capitalised(names[band])
-        series.append(Series(name, steps, errors[:, band], color, "wide"))
+    names, threshold = band_names(record, fan), 100 * record.context["threshold"]
+    colors = dict(zip(_shown_bands(record), style.SERIES, strict=False))
+    series = [Series(capitalised(names[band]), steps, errors[:, band], color, "wide") for band, color in colors.items()]
+    for band, color in colors.items():
         for reading in past:
             now, values = 100 * float(reading["band_error"][band]), 100 * as_array(reading["forecast"][:, band])
             ahead = _ahead(reading, now, values, min(_FOLLOWED * reading["step"], int(steps[-1])))
