@@ -51,8 +51,8 @@ _MEASUREMENTS = Schedule(None, None, MEASURED_STEPS)
 class _WithMeasurements(Schedule):
     """The user's schedule of forecasts, and the steps between at which the errors are only measured."""
 
-    def __init__(self, forecasts: Schedule) -> None:
-        self.forecasts = forecasts
+    def __init__(self, forecasts: Schedule, *, by_default: bool) -> None:
+        self.forecasts, self.by_name = forecasts, forecasts.by_name and not by_default
 
     def due(self, previous_step: int, step: int, finished_epoch: int | None) -> bool:
         return any(one.due(previous_step, step, finished_epoch) for one in (self.forecasts, _MEASUREMENTS))
@@ -98,7 +98,8 @@ class LearningForecast(Diagnostic):
             raise UsageError(f"method must be one of {get_args(Method)}, not {method!r}.")
         self.threshold, self.method, self.axes = threshold, method, axes
         self._forecasts = self.options.schedule
-        self.options = replace(self.options, schedule=_WithMeasurements(self._forecasts))
+        schedule = _WithMeasurements(self._forecasts, by_default=options.get("schedule") is FORECAST_STEPS)
+        self.options = replace(self.options, schedule=schedule)
         self._first_step = 0
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

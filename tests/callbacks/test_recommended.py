@@ -178,11 +178,13 @@ def test_ranks_whose_clocks_differ_decide_alike():
     assert {reading["spread"] for reading in slow.history} == {0} and steps_of(slow)[-1] == 60
 
 
-@pytest.mark.parametrize(("seconds", "schedule", "expected"), [(1.0, None, 1), (0.2, None, 0), (1.0, [1, 2, 3], 0)])
+@pytest.mark.parametrize(
+    ("seconds", "schedule", "expected"), [(1, None, 1), (0.2, None, 0), (1, "log", 0), (99, [5], 0)]
+)
 def test_with_no_budget_costly_readings_are_mentioned_once(clock, seconds, schedule, expected):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run([a_second_a_step(clock), Slow(clock, seconds, schedule=schedule)], 20)
+        run([a_second_a_step(clock), Slow(clock, seconds, schedule=schedule)], 150)
     assert sum("Pass budget=0.05" in str(warning.message) for warning in caught) == expected
 
 

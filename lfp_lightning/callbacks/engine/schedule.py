@@ -17,7 +17,11 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 
 
 class Schedule:
-    """A rule that depends on the step and epoch alone, so that a resumed run reads where the whole run would have."""
+    """A rule that depends on the step and epoch alone, so that a resumed run reads where the whole run would have.
+
+    Attributes:
+        by_name: Whether the user named each step, and so wants those readings whatever they cost.
+    """
 
     def __init__(
         self, every_n_epochs: int | None, every_n_steps: int | None, steps: Literal["log"] | Sequence[int] | None
@@ -35,6 +39,7 @@ class Schedule:
         # A rule in steps replaces the default of one reading an epoch.
         by_steps = every_n_steps is not None or steps is not None
         self._every_n_epochs = None if by_steps and every_n_epochs == 1 else every_n_epochs
+        self.by_name = bool(self._listed) and not (self._every_n_steps or self._every_n_epochs)
 
     def _marks_up_to(self, step: int) -> int:
         marks = bisect_right(self._listed, step) + (step // self._every_n_steps if self._every_n_steps else 0)

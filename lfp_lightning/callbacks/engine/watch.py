@@ -235,7 +235,7 @@ class Watch:
             self._attempted_step = step
             self._take_reading(step)
         budget.plan(step, self._reader.ranks)
-        if budget.share is None:
+        if budget.share is None and not self._diagnostic.options.schedule.by_name:
             self._mention_cost(step)
 
     def _mention_cost(self, step: int) -> None:
