@@ -16,5 +16,5 @@ if __name__ == "__main__":
     data = CIFAR10Data(parser.parse_args().data_dir, batch_size=128)
     model = ConvNet(data.input_shape, channels=[32, 64], out_features=data.out_features, task=data.task, lr=1e-3)
     held_out = FrequencySpectrum(split="val", name="held_out")
-    callbacks = [FrequencySpectrum(), held_out, LFPPrediction(), LyapunovExponents()]
+    callbacks = [FrequencySpectrum(), LFPPrediction(), LyapunovExponents(), held_out]
     train(model, data, callbacks=callbacks, name="cifar10", max_epochs=10)

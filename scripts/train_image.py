@@ -13,7 +13,7 @@ if __name__ == "__main__":
     model = CoordinateNet(data.in_features, out_features=data.out_features, lr=1e-4)
     callbacks = [
         FrequencySpectrum(schedule="log"),
-        FrequencySpectrum(schedule="log", split="val", name="held_out"),
         LearningForecast(schedule=[50, 100, 200]),
+        FrequencySpectrum(schedule="log", split="val", name="held_out"),
     ]
     train(model, data, callbacks=callbacks, name="image", max_steps=2000)

@@ -163,7 +163,7 @@ class FitSettings(LightningCLI):
         others += [plugin for setting in self.config.plugins for plugin in make_plugins(setting)]
         taken = {callback.name for callback in others if isinstance(callback, Diagnostic)}
         ours = [self.config_init[key] for key in (*_DIAGNOSTICS, "forecast")]
-        ours.insert(1, self._held_out_spectrum())
+        ours.append(self._held_out_spectrum())  # last, so that the other records keep their places
         return [*(diagnostic for diagnostic in ours if diagnostic and diagnostic.name not in taken), *others]
 
     def _held_out_spectrum(self) -> Diagnostic | None:
