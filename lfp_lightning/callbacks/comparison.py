@@ -68,6 +68,7 @@ class Display:
             "task": term.task,
             "has_target": target is not None,
             "fit_is_curve": on_a_line,
+            "fit_rows": self._rows,
             "fit_x": coordinate[self._rows].float(),
             "fit_x_label": "input x" if on_a_line else "position along the projection (input units)",
             "fit_y_label": label,

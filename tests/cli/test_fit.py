@@ -12,6 +12,7 @@ from PIL import Image
 from lfp_lightning import models
 from lfp_lightning.cli import main
 from lfp_lightning.record import load_records
+from lfp_lightning.report import figures
 from tests.data.class_folders import write_class_folders
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -40,6 +41,10 @@ def test_the_parity_preset_fits_its_points_and_does_worse_than_chance_on_the_res
     metrics = fit("--preset parity --spectrum.every_n_epochs 40 --lfp null --lyapunov null")["metrics"]
     assert metrics["train/accuracy"] == 1
     assert metrics["test/accuracy"] < 0.5
+    # The chart tells the two kinds of point apart: only training points lie on their targets of ±1.
+    lines = figures(load_records("run/readings.pt")[0], keys=["fit"])["fit"].axes[0].lines
+    trained, held_out = (abs(abs(line.get_ydata()) - 1).mean() for line in lines[:2])
+    assert trained < 0.02 and held_out > 0.2
 
 
 def test_the_image_preset_diagnoses_a_picture_of_the_users():

@@ -53,13 +53,25 @@ def fit(record: Record[F], key: str, title: str, caption: str, *others: Series) 
         ranks = 1 + target.argsort(kind="stable").argsort()
         x = Axis("Point, in order of its target" if np.ptp(target) else "Point", whole=True)
         series = [
-            Series("Network", ranks, network, style.NETWORK, "dots"),
+            *_dots(record, ranks, network),
             Series(f"Target{on_probe(record)}", np.sort(ranks), np.sort(target), style.TARGET, "thin"),
         ]
     else:
         return
     y = Axis(capitalised(context.get("fit_y_label", "output")))
     yield Chart(key, title, caption + read_on(record, len(network.at())), x, y, series)
+
+
+def _dots(record: Record, ranks: np.ndarray, network: Column) -> list[Series]:
+    """The network at each point, with the held-out ones told apart where the probe has both kinds."""
+    if not (count := record.context.get("training_points")) or "fit_rows" not in record.context:
+        return [Series("Network", ranks, network, style.NETWORK, "dots")]
+    trained = as_array(record.context["fit_rows"]) < count
+    kinds = ("training", trained, style.SERIES[0]), ("held-out", ~trained, style.NETWORK)
+    return [
+        Series(f"Network, {kind} points", ranks[rows], Column(network.steps, [*network.values[:, rows]]), color, "dots")
+        for kind, rows, color in kinds
+    ]
 
 
 def _curves(record: Record, x: Any, network: Column, target: Any) -> list[Series]:
