@@ -235,6 +235,7 @@ def _axis(axis: Axis | StepAxis, label: str, limits: tuple[float, float] | None,
         "zeroline": False,
         "showline": True,
         "ticks": "outside",
+        "ticklabeloverflow": "allow",  # On a phone the last name would otherwise go.
         "tickformat": ",~g",
     }
     ticks = axis.ticks()

@@ -62,11 +62,12 @@ def charts(record: Spectra) -> Iterator[Chart]:
     present = np.flatnonzero(np.isfinite(found.values).any(axis=0)) if found else np.array([], dtype=int)
     shown = present[parts.evenly(len(present), len(style.SERIES))]
     curves = {labels[band]: 100 * found.values[:, band] for band in shown}
+    width = "one degree" if unit.kind == "degree" else "about an octave of frequency"
     against = "the residual at the start" if record.context["terms"][0]["constant_target"] else "the target"
     yield Chart(
         "band_errors",
         "Error in each band",
-        f"Each band is about an octave of frequency, and its error is relative to what {against} holds there. "
+        f"Each band is {width}, and its error is relative to what {against} holds there. "
         "It counts as learned below the dashed line.",
         steps,
         parts.percent_axis("Relative error"),
