@@ -93,6 +93,28 @@ def test_noise_that_no_network_could_predict_is_not_called_too_smooth():
     assert diagnosis(records).diagnosis is None
 
 
+def with_errors(training, held_out, accuracy=None):
+    """The records of a run whose total errors are these functions of the step."""
+    records = run(learned(5, 1e6))
+    for record, error in zip(records, (training, held_out), strict=True):
+        record.context["terms"][0] |= {"coordinates": False, "interpolation_error": None, "chance_error": 0.9}
+        for reading in record.history:
+            reading |= {"total_error": error(reading["step"])} | ({"accuracy": accuracy} if accuracy else {})
+    return records
+
+
+def test_more_steps_are_not_advised_where_only_the_training_error_gathers_pace():
+    def faster(step):
+        return 1 - 0.45 * step / 1000
+
+    found = diagnosis(with_errors(faster, lambda step: 0.68 + 0.32 / (1 + step)))
+    assert found.diagnosis is None and found.advice.startswith("More steps have stopped helping")
+    assert diagnosis(with_errors(faster, faster)).diagnosis == "still_learning"
+    # With no held-out data, a classifier that is mostly right has long left its start.
+    assert diagnosis(with_errors(faster, faster, accuracy=0.83)[:1]).diagnosis is None
+    assert diagnosis(with_errors(faster, faster, accuracy=0.3)[:1]).diagnosis == "still_learning"
+
+
 def test_one_bad_reading_is_no_relapse():
     for spike in (500, 700):
         assert diagnosis(run(lambda x, step, spike=spike: GOOD(x, step) * (step != spike))).diagnosis == "healthy"

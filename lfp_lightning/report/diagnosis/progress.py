@@ -23,6 +23,7 @@ _UNLEARNED, _FAR = 0.8, 1.5  # a total error, and one over that of interpolation
 _TRACE = 0.02  # a band's share of the target over the largest
 _PEAK = 3.0  # a band's power per wave over that of a slower band
 _LONGEST = 10  # times the steps so far
+_AGAINST_A_GAP = "compare a run on more data, and one with weight decay."
 
 
 def _goal(evidence: Evidence) -> float:
@@ -34,7 +35,10 @@ def _goal(evidence: Evidence) -> float:
 
 def _gathering_pace(evidence: Evidence) -> bool:
     """Whether the error is still near its start, and falls faster with each doubling of the steps."""
-    error = evidence.train.error
+    error, accuracy = evidence.train.error, evidence.train.accuracy
+    # A classifier that is mostly right but unsure keeps a large error, and is far from its start all the same.
+    if accuracy and 1 - accuracy.values[-1] < evidence.train.term["chance_error"] / 2:
+        return False
     last, before = error.earlier() - error.now, error.earlier(2) - error.earlier()
     return error.now > error.start / 2 and last > max(_GATHERING * before, 0.005 * error.start)
 
@@ -113,7 +117,7 @@ def misses_a_cycle(evidence: Evidence) -> Finding | None:
 def still_learning(evidence: Evidence) -> Finding | None:
     error, held_out = evidence.train.error, evidence.held_out
     judge = error if held_out is None else held_out.error
-    early = _gathering_pace(evidence) and judge.fall > 0
+    early = _gathering_pace(evidence) and judge.fall > max(0, error.fall / 2)
     if not early and min(error.fall, judge.fall) < _USEFUL_FALL:
         return None
     # More steps would fit the training points better. Past a point, and soon for labels, that is not the question.
@@ -148,7 +152,10 @@ def undecided(evidence: Evidence) -> Finding:
         return verdict(None, text, "To find out, train for 10 times the steps, or on only a few points.")
     if evidence.held_out.error.now > _TOGETHER * side.error.now:
         text = f"The network has {evidence.scores()}, and the readings do not show the cause of that gap."
-        return verdict(None, text, "To find out, compare a run on more data, and one with weight decay.")
+        return verdict(None, text, f"To find out, {_AGAINST_A_GAP}")
+    if side.error.fall >= _USEFUL_FALL:
+        text = f"The network still improves on its training data, but hardly on held-out data: {evidence.scores()}."
+        return verdict(None, text, f"More steps have stopped helping. To find out what would, {_AGAINST_A_GAP}")
     return verdict(
         None,
         f"The network has levelled off, with {evidence.scores()}; the readings cannot tell whether the rest is noise.",
