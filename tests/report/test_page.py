@@ -69,14 +69,14 @@ def test_a_long_run_stays_under_10_mb_and_keeps_its_spikes(tmp_path):
     records[1].history[12_345]["gap"] = 0.5
     gap = charts_in(page_of(Run("long", records)))["gap_over_training"]["data"][0]
     assert (tmp_path / "report.html").stat().st_size < 10_000_000
-    assert unpacked(gap["customdata"])[unpacked(gap["y"]).argmax()] == 12_345
+    assert np.array(gap["customdata"])[unpacked(gap["y"]).argmax()] == 12_345
 
 
 def test_runs_with_different_schedules_are_overlaid_at_their_own_steps():
     schedules = {"sparse": [0, 1000], "dense": [0, 3, 30, 300]}
     page = page_of(*(Run(name, [spectrum_record(steps)]) for name, steps in schedules.items()))
     overlay = charts_in(page)["spectrum-Error at frequency 5"]["data"]
-    assert {trace["name"]: unpacked(trace["customdata"]).tolist() for trace in overlay} == schedules
+    assert {trace["name"]: np.array(trace["customdata"]).tolist() for trace in overlay} == schedules
 
 
 def test_a_comparison_lists_the_settings_that_differ_as_they_were_typed():
