@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 _ZERO_OFFSET = 0.4  # decades between step 0 and the first step after it
 _LOGARITHMIC_FROM = 50  # the ratio of the last step to the first at which a linear axis hides the early readings
+_LONGEST_PATH = 18  # characters
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,18 @@ class Axis:
         if self.names is None:
             return None
         stride = math.ceil(len(self.names) / 16)
-        return {index: self.names[index] for index in range(0, len(self.names), stride)}
+        return {index: _shortened(self.names[index]) for index in range(0, len(self.names), stride)}
+
+
+def _shortened(name: str) -> str:
+    """A module's path, less as many of its first parts as make it too long for a tick.
+
+    >>> _shortened("model.bert.encoder.layer.0.attention"), _shortened("frequencies 0.069 to 0.14")
+    ('layer.0.attention', 'frequencies 0.069 to 0.14')
+    """
+    while len(name) > _LONGEST_PATH and "." in name and " " not in name:
+        name = name.partition(".")[2]
+    return name
 
 
 @dataclass(frozen=True)

@@ -235,7 +235,6 @@ def _axis(axis: Axis | StepAxis, label: str, limits: tuple[float, float] | None,
         "zeroline": False,
         "showline": True,
         "ticks": "outside",
-        "ticklabeloverflow": "allow",  # On a phone the last name would otherwise go.
         "tickformat": ",~g",
     }
     ticks = axis.ticks()
@@ -255,8 +254,10 @@ def _axis(axis: Axis | StepAxis, label: str, limits: tuple[float, float] | None,
 
 def _layout(chart: Chart, frames: Sequence[int]) -> Json:
     """The axes hold all frames: axes that rescaled would hide the very movement that the slider is for."""
+    # Plotly hides a name that would stick out on the right, so names slant to the left of their ticks.
+    slant = {"tickangle": -35} if isinstance(chart.x, Axis) and chart.x.names else {}
     return {
-        "xaxis": _axis(chart.x, chart.x.label, chart.limits("x", frames), grid=chart.heatmap is None),
+        "xaxis": _axis(chart.x, chart.x.label, chart.limits("x", frames), grid=chart.heatmap is None) | slant,
         "yaxis": _axis(chart.y, chart.y_label, chart.limits("y", frames), grid=chart.heatmap is None),
         "shapes": [_level(level) for level in chart.levels],
         "showlegend": False,  # The page has its own, which wraps like text and lies clear of the tool bar.

@@ -60,7 +60,8 @@ def charts(record: Spectra) -> Iterator[Chart]:
     threshold, steps = record.context.get("threshold", 0.1), parts.step_axis(record)
     found, labels = column(record, lambda r: r["band_error"]), unit.labels(_edges(record))
     present = np.flatnonzero(np.isfinite(found.values).any(axis=0)) if found else np.array([], dtype=int)
-    shown = present[parts.evenly(len(present), len(style.SERIES))]
+    # The band with most of what is missing is the one that a diagnosis names.
+    shown = parts.evenly_with_largest(present, column(record, lambda r: r["band_size"]).at(), len(style.SERIES))
     curves = {labels[band]: 100 * found.values[:, band] for band in shown}
     width = "one degree" if unit.kind == "degree" else "about an octave of frequency"
     against = "the residual at the start" if record.context["terms"][0]["constant_target"] else "the target"

@@ -21,8 +21,8 @@ _INTRODUCTION = (
     "Lyapunov exponent is the mean rate of that growth."
 )
 _SHALLOW_INTRODUCTION = (
-    "Order and chaos are a matter of depth, and this network has too few layers for either. Its top Lyapunov exponent "
-    "only measures how steep its function is, in whatever units the inputs and outputs have."
+    "Order and chaos are a matter of depth, and too few layers were read here for either. The top Lyapunov exponent "
+    "only measures how steep the network's function is, in whatever units the inputs and outputs have."
 )
 _RESCALE = "lfp_lightning.measure.rescale_to_exponent scales them to an exponent that you choose."
 _REVIVAL = "Lower the learning rate: training killed the signal, as large steps can do to ReLU layers."

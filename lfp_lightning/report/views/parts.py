@@ -66,6 +66,19 @@ def evenly(count: int, limit: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, limit)).round().astype(int)
 
 
+def evenly_with_largest(indices: np.ndarray, sizes: np.ndarray, limit: int) -> np.ndarray:
+    """At most ``limit`` of the indices, spread evenly, of which one is that of the largest size.
+
+    >>> evenly_with_largest(np.arange(7), np.array([0, 0, 0, 9, 0, 0, 0]), 6).tolist()
+    [0, 1, 3, 4, 5, 6]
+    """
+    places = evenly(len(indices), limit)
+    if places.size and sizes.size:
+        largest = np.nan_to_num(sizes[indices]).argmax()
+        places[np.abs(places - largest).argmin()] = largest
+    return indices[places]
+
+
 def thinned(found: Column, axis: StepAxis) -> Column:
     """As many entries as a heatmap has columns."""
     kept = axis.spread(found.steps, _HEATMAP_COLUMNS)

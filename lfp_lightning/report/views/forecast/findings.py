@@ -75,7 +75,8 @@ def _forecast(record: Forecasts, last: ForecastReading) -> Iterator[Finding]:
     clauses = [f"{names[band]}: {due(last, band)}" for band in dict.fromkeys(coming[:1] + coming[-1:])]
     if stuck:
         others = f" and {len(stuck) - 1} more {'band' if len(stuck) == 2 else 'bands'}" if stuck[1:] else ""
-        clauses.append(f"{names[stuck[0]]}{others}: {due(last, stuck[0])}")
+        largest = max(stuck, key=lambda band: float(record.context["band_shares"][band]))
+        clauses.append(f"{names[largest]}{others}: {due(last, largest)}")
     how = "From the kernel" if last["method"] == "kernel" else "By extrapolation"
     text = f"{how} at step {last['step']:,}, {'; '.join(clauses)}."
     details = {} if stuck else {"all_learned_at": steps[coming[-1]]}
