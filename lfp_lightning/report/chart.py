@@ -20,6 +20,13 @@ _LABEL_CHARACTERS = 36
 _MARKED_UP_TO = 32  # points on a line that are few enough to show one by one
 
 
+def in_lines(label: str) -> str:
+    """An axis's label in lines that fit a chart's height or a phone's width, broken before the unit if it has one."""
+    if len(label) <= _LABEL_CHARACTERS:
+        return label
+    return "\n".join(textwrap.fill(part, _LABEL_CHARACTERS) for part in re.split(r" (?=\()", label))
+
+
 @dataclass(frozen=True)
 class Series:
     """One curve. Where ``y``, and perhaps ``x``, is a :class:`Column`, it moves with the report's slider.
@@ -102,10 +109,7 @@ class Chart:
 
     @property
     def y_label(self) -> str:
-        """Broken into lines that fit a chart's height, before the unit if it has one."""
-        if len(self.y.label) <= _LABEL_CHARACTERS:
-            return self.y.label
-        return "\n".join(textwrap.fill(part, _LABEL_CHARACTERS) for part in re.split(r" (?=\()", self.y.label))
+        return in_lines(self.y.label)
 
     def points(self, series: Series, step: float = math.inf) -> tuple[np.ndarray, np.ndarray]:
         """The points of a series, with NaN for those that the vertical axis cannot show."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks, quantity_and_unit
-from lfp_lightning.report.chart import Chart, Heatmap, Level, Series
+from lfp_lightning.report.chart import Chart, Heatmap, Level, Series, in_lines
 from lfp_lightning.report.panel import Panel, data_url
 from lfp_lightning.report.readings import Column
 from lfp_lightning.report.wording import number
@@ -256,12 +256,14 @@ def _layout(chart: Chart, frames: Sequence[int]) -> Json:
     """The axes hold all frames: axes that rescaled would hide the very movement that the slider is for."""
     # Plotly hides a name that would stick out on the right, so names slant to the left of their ticks.
     slant = {"tickangle": -35} if isinstance(chart.x, Axis) and chart.x.names else {}
+    # The right margin is fixed: one that made room for the last tick could move that tick, and never settle.
+    across = _axis(chart.x, in_lines(chart.x.label), chart.limits("x", frames), grid=chart.heatmap is None)
     return {
-        "xaxis": _axis(chart.x, chart.x.label, chart.limits("x", frames), grid=chart.heatmap is None) | slant,
+        "xaxis": across | slant | {"automargin": "height+left"},
         "yaxis": _axis(chart.y, chart.y_label, chart.limits("y", frames), grid=chart.heatmap is None),
         "shapes": [_level(level) for level in chart.levels],
         "showlegend": False,  # The page has its own, which wraps like text and lies clear of the tool bar.
-        "margin": {"l": 10, "r": 10, "t": 26, "b": 10},
+        "margin": {"l": 10, "r": 18, "t": 26, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 12},
         "uirevision": "keep the reader's tool while the slider moves",
     }
