@@ -68,7 +68,7 @@ def main() -> None:
     outcomes = [score(case, arguments.cache) for case in SETS[arguments.set]]
     print(f"\n{confusion_table(outcomes)}\n\n{totals('All', outcomes)}")
     if unused := [outcome for outcome in outcomes if outcome.case.network == [*NETWORKS[outcome.case.problem]][-1]]:
-        print(totals("Networks not used in tuning", unused))
+        print(totals("Networks not in the tuning set", unused))
 
 
 if __name__ == "__main__":

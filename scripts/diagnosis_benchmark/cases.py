@@ -63,4 +63,4 @@ def cases(seeds: range, unused_networks: bool) -> list[Case]:
     ]
 
 
-SETS = {"tuning": cases(range(3), unused_networks=False), "fresh": cases(range(100, 102), unused_networks=True)}
+SETS = {"tuning": cases(range(3), unused_networks=False), "fresh": cases(range(102, 104), unused_networks=True)}

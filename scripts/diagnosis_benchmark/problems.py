@@ -19,8 +19,11 @@ from lfp_lightning.data.loader import Batch
 from scripts.diagnosis_benchmark.cases import Case
 from scripts.diagnosis_benchmark.networks import HORIZON, LOOKBACK, NETWORKS
 
-# The fresh seeds, 100 and 101, fall on pictures that the tuning seeds do not.
-_PHOTOGRAPHS = ("camera.png", "chelsea.png", "rocket.jpg", "coins.png", "astronaut.png", "coffee.png")
+# The fresh seeds fall on the last two, which no threshold has seen.
+_PHOTOGRAPHS = (
+    *("camera.png", "chelsea.png", "rocket.jpg", "coins.png", "astronaut.png", "coffee.png"),
+    *("motorcycle_left.png", "moon.png"),
+)
 
 
 class Splits(SupervisedData):
