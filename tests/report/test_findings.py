@@ -220,3 +220,22 @@ def test_the_forecast_command_is_promised_only_for_gradient_descent(optimizer, p
     record = lfp_record()
     record.context |= {"method": "linearized", "optimizer": optimizer}
     assert ("lfp forecast" in (by_key(record)["lfp/max_gap"].advice or "")) == promised
+
+
+def test_a_forecast_names_the_bands_that_hold_the_target_and_not_a_trace():
+    def sentence(shares):
+        ahead, errors = torch.ones(1, 3), torch.ones(3)
+        learned = dict.fromkeys(
+            ("learned_at", "learned_at_lower", "learned_at_upper"), torch.tensor([300, *[math.inf] * 2])
+        )
+        reading = {"step": 100, "epoch": 1, "method": "kernel", "band_edges": torch.tensor([1.0, 2, 4, 8])} | learned
+        reading |= {"band_error": errors, "future_steps": torch.tensor([2000])}
+        reading |= dict.fromkeys(("forecast", "lower", "upper"), ahead)
+        context = {"measured_steps": torch.tensor([100]), "measured_error": ahead, "band_shares": torch.tensor(shares)}
+        return findings([Record("forecast", "forecast", [reading], context | {"threshold": 0.1})])[0].text
+
+    stuck = "frequencies 4 to 8 and 1 more band: not expected by step 2,000."
+    assert sentence([1e-4, 0.1, 0.9]) == f"From the kernel at step 100, {stuck}"
+    assert (
+        sentence([0.2, 0.1, 0.7]) == f"From the kernel at step 100, frequencies 1 to 2: due at about step 300; {stuck}"
+    )

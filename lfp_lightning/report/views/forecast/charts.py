@@ -10,7 +10,7 @@ from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Level, Series
 from lfp_lightning.report.readings import as_array
 from lfp_lightning.report.views import parts
-from lfp_lightning.report.views.forecast.readings import Forecasts, band_names, early_forecast, issued
+from lfp_lightning.report.views.forecast.readings import Forecasts, band_names, early_forecast, issued, weighty
 from lfp_lightning.report.wording import capitalised
 
 _SHOWN_BANDS = 4  # More fans than this hide one another.
@@ -66,9 +66,8 @@ def _ahead(reading: ForecastReading, now: float, values: np.ndarray, until: int)
 def _shown_bands(record: Forecasts) -> np.ndarray:
     """Bands of the target, spread from broad to fine."""
     present = np.flatnonzero(np.isfinite(as_array(record.context["measured_error"][-1])))
-    shares = as_array(record.context["band_shares"])[present]
-    weighty = present[shares >= 1e-3] if (shares >= 1e-3).any() else present
-    return weighty[parts.evenly(len(weighty), _SHOWN_BANDS)]
+    bands = np.array(weighty(record, present.tolist()), dtype=int)
+    return bands[parts.evenly(len(bands), _SHOWN_BANDS)]
 
 
 def _bands_chart(

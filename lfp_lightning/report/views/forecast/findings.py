@@ -12,6 +12,7 @@ from lfp_lightning.report.views.forecast.readings import (
     issued,
     measured,
     open_bands,
+    weighty,
 )
 from lfp_lightning.report.wording import capitalised, listed, number, on_probe, percent
 
@@ -72,7 +73,9 @@ def _forecast(record: Forecasts, last: ForecastReading) -> Iterator[Finding]:
         return
     coming = sorted((band for band in remaining if steps[band] < math.inf), key=steps.__getitem__)
     stuck = [band for band in remaining if band not in coming]
-    clauses = [f"{names[band]}: {due(last, band)}" for band in dict.fromkeys(coming[:1] + coming[-1:])]
+    # A trace is as a rule noise or leakage, and its date would hide the band that matters.
+    named = [band for band in coming if band in weighty(record, remaining)]
+    clauses = [f"{names[band]}: {due(last, band)}" for band in dict.fromkeys(named[:1] + named[-1:])]
     if stuck:
         others = f" and {len(stuck) - 1} more {'band' if len(stuck) == 2 else 'bands'}" if stuck[1:] else ""
         largest = max(stuck, key=lambda band: float(record.context["band_shares"][band]))

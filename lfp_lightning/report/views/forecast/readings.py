@@ -10,6 +10,7 @@ from lfp_lightning.record import ForecastReading, Record
 
 Forecasts = Record[ForecastReading]
 _LOOK_BACK = 10
+_WEIGHTY = 1e-3  # a band's share of the target
 
 
 def unit_of(record: Forecasts) -> Unit:
@@ -35,6 +36,11 @@ def early_forecast(record: Forecasts) -> ForecastReading | None:
     last = measured(record).last
     early = [reading for reading in issued(record) if 2 * reading["step"] <= last]
     return min(early, key=lambda reading: abs(math.log(_LOOK_BACK * reading["step"] / last)), default=None)
+
+
+def weighty(record: Forecasts, bands: list[int]) -> list[int]:
+    """The bands that hold more than a trace of the target, or all of them if none does."""
+    return [band for band in bands if record.context["band_shares"][band] >= _WEIGHTY] or bands
 
 
 def open_bands(record: Forecasts, reading: ForecastReading) -> list[int]:
