@@ -1,7 +1,6 @@
 """What the callbacks cost inside other people's libraries. Each figure is a whole ``fit``, with set-up and readings."""
 
 import math
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -15,6 +14,7 @@ from scripts.benchmarks.harness import Comparison, benchmark, seconds
 from scripts.benchmarks.workloads import Workload
 
 EPOCH, EPOCHS = 50, 2
+ROUNDS = 3  # Two plain fits can differ by as much as the exponents cost.
 LONG_RUN_SECONDS = 180
 
 
@@ -31,13 +31,13 @@ def _fit(workload: Workload, device: str, callbacks: list[Any], epochs: int = EP
 
 def _single_callbacks(workload: Workload, name: str, device: str) -> list[Comparison]:
     _fit(workload, device, [], 1, 10)
-    plain = _fit(workload, device, [])
-    twin, exponents = (_fit(workload, device, [make()]) for make in (LFPPrediction, LyapunovExponents))
-    plain = statistics.mean([plain, _fit(workload, device, [])])
+    rounds = [
+        [_fit(workload, device, callbacks) for callbacks in ([LFPPrediction()], [], [LyapunovExponents()])]
+        for _ in range(ROUNDS)
+    ]
+    twin, plain, exponents = map(list, zip(*rounds, strict=True))
     return [
-        Comparison(
-            f"{name}, {EPOCHS} epochs of {EPOCH} steps, with {callback}", "no callbacks", [taken], [plain], limit
-        )
+        Comparison(f"{name}, {EPOCHS} epochs of {EPOCH} steps, with {callback}", "no callbacks", taken, plain, limit)
         for callback, taken, limit in (("LFPPrediction", twin, 3.0), ("LyapunovExponents", exponents, 1.2))
     ]
 
