@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     from lfp_lightning.cli.fit_settings import FitSettings
     from lfp_lightning.forecast import forecast
 
-    settings = FitSettings(["--preset=synthetic", "--held_out=true", *given])
+    settings = FitSettings(["--preset=synthetic", *given])
     expected = forecast(settings.model, settings.datamodule)
     print(f"{expected}\n")
     # Not before training starts, since a new run begins with an empty context.

@@ -29,8 +29,8 @@ def assert_same_run(one, other, rtol):
     weights = [torch.load(Path(run, "checkpoints/last.ckpt"), weights_only=True)["state_dict"] for run in (one, other)]
     torch.testing.assert_close(*weights, rtol=rtol, atol=rtol)
     records = [load_records(Path(run, "readings.pt")) for run in (one, other)]
-    assert [record.name for record in records[1]] == ["spectrum", "lfp", "lyapunov"]
-    for first, second, key in zip(*records, ("error", "gap", "exponents"), strict=True):
+    assert [record.name for record in records[1]] == ["spectrum", "lfp", "lyapunov", "held_out"]
+    for first, second, key in zip(*records, ("error", "gap", "exponents", "error"), strict=True):
         readings = [{reading["step"]: reading[key] for reading in record.history} for record in (first, second)]
         torch.testing.assert_close(*readings, rtol=rtol, atol=rtol)
     tables = [pd.read_csv(Path(run, "metrics.csv")).groupby("step").last() for run in (one, other)]
@@ -83,7 +83,8 @@ def test_every_model_trains_on_every_data_set_that_its_inputs_allow(model, data,
     summary = fit(command)
     assert (summary["status"], summary["steps"]) == ("finished", 1)
     assert ("test/accuracy" in summary["metrics"]) == (data != "sines")
-    assert [len(record.history) for record in load_records("run/readings.pt")] == [2, 2, 2]
+    names = ["spectrum", "lfp", "lyapunov", *["held_out"] * (data in ("sines", "cifar10"))]
+    assert {record.name: len(record.history) for record in load_records("run/readings.pt")} == dict.fromkeys(names, 2)
     loaded = getattr(models, model).load_from_checkpoint("run/checkpoints/last.ckpt")
     assert loaded.out_features == {"cifar10": 10, "table": 3}.get(data, 1)
 

@@ -67,7 +67,7 @@ def test_a_target_function_is_named_by_its_import_path():
 
 
 def test_the_held_out_spectrum_takes_the_spectrums_arguments_and_goes_with_it():
-    first, *_, second = settings("--preset synthetic --held_out true --spectrum.threshold 0.3").callbacks()
+    first, *_, second = settings("--preset synthetic --spectrum.threshold 0.3").callbacks()
     assert (first.options.split, second.name, second.options.split, second.threshold) == (None, "held_out", "val", 0.3)
-    for off in ("--held_out true --spectrum null", ""):
+    for off in ("--spectrum null", "--held_out false"):
         assert "held_out" not in [callback.name for callback in settings(f"--preset synthetic {off}").callbacks()]

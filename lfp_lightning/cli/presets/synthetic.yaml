@@ -10,6 +10,7 @@ data:
   class_path: lfp_lightning.data.SyntheticData
 trainer:
   max_epochs: 20
+held_out: true
 spectrum:
   init_args:
     schedule: log
