@@ -20,8 +20,9 @@ def test_a_siren_is_its_formula_and_keeps_its_activations_spread_with_depth():
 
 def test_fourier_features_have_the_gaussian_kernel_of_their_scale():
     torch.manual_seed(0)
-    features = CoordinateNet(kind="fourier", scale=2.0, hidden=[20_000, 1]).layers[1]
-    here, there = features(torch.tensor([[0.3, 0.1], [0.3, 0.2]]))
+    # 20,000 frequencies from a hundred networks: one that wide would hold a layer of 3 GB.
+    features = [CoordinateNet(kind="fourier", scale=2.0, hidden=[200]).layers[1] for _ in range(100)]
+    here, there = torch.cat([part(torch.tensor([[0.3, 0.1], [0.3, 0.2]])) for part in features], dim=1)
     assert float(here @ there) / 20_000 == pytest.approx(math.exp(-((2 * math.pi * 2 * 0.1) ** 2) / 2), abs=0.02)
 
 
