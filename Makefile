@@ -1,19 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test test-libraries test-oldest lint bench
+.PHONY: docs demo test test-launchers test-libraries test-oldest lint bench
 
 demo: .venv/.dev
 	$(BIN)/lfp demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not launcher"
+
+# Ranks started by ddp, ddp_spawn and torchrun. Each imports Lightning anew, which takes minutes in all on a slow machine.
+test-launchers: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m launcher
 
 # The diagnostics inside other people's libraries. Nothing is downloaded but the packages.
 test-libraries: .venv/.dev .venv/.libraries
 	$(BIN)/pytest -n 2 --dist worksteal tests/libraries
 
-# The same tests on the oldest releases that pyproject.toml allows.
+# The tests and the launchers on the oldest releases that pyproject.toml allows.
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest -n 2 --dist worksteal
 

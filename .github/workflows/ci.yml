@@ -19,7 +19,7 @@ jobs:
           - { os: ubuntu-latest, python: "3.11", versions: latest, run: bash .ci/run }
           - { os: ubuntu-latest, python: "3.12", versions: latest, run: bash .ci/run }
           - { os: ubuntu-latest, python: "3.11", versions: oldest, run: make test-oldest }
-          - { os: macos-latest, python: "3.12", versions: latest, run: make test }
+          - { os: macos-latest, python: "3.12", versions: latest, run: make test test-launchers }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

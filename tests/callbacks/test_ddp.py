@@ -173,6 +173,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.launcher
 @pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
 def test_other_launchers_give_the_history_of_ddp_fork(launcher):
     commands = [[sys.executable, "-m", "tests.callbacks.ddp_script", launcher]]

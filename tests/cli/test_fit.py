@@ -132,6 +132,7 @@ def test_a_run_directory_is_all_that_a_resume_needs():
     assert main(["fit", "--ckpt_path=start", "--model.width=64"]) == 2
 
 
+@pytest.mark.launcher
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_two_processes_follow_the_trajectory_of_one_and_leave_one_whole_directory(strategy, capfd):
     command = f"{SMALL} --trainer.max_epochs 2 --trainer.precision 64-true"
