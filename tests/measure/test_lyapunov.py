@@ -150,6 +150,20 @@ def test_parts_give_the_same_as_the_whole(method, k):
     torch.testing.assert_close(torch.cat([part.per_input_growth for part in parts]), whole.per_input_growth)
 
 
+def test_a_weight_that_scales_its_own_products_is_measured_with_its_scale():
+    class StoredHalved(torch.Tensor):
+        """As a quantised weight does, it applies a scale that its entries do not show."""
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs or {})
+            return 2 * result if func is nn.functional.linear else result
+
+    layers = [Dense(torch.eye(3).as_subclass(StoredHalved), None, nn.Identity())] * 4
+    assert lyapunov_exponents(layers, inputs(2, 3), method="qr").exponents.item() == pytest.approx(math.log(2))
+
+
 def test_chunks_keep_their_rows():
     layers, x = gaussian_layers([64] * 3), inputs(33, 64)
     whole = lyapunov_exponents(nn.Sequential(*layers), x, k=64, method="qr").per_input

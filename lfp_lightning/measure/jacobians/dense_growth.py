@@ -1,11 +1,13 @@
 """The top exponent by QR through plain dense layers: the commonest deep case, in the fewest operations per layer."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lfp_lightning.core.devices import in_float64
-from lfp_lightning.measure.jacobians.chain import LayerChain, as_dense
+from lfp_lightning.measure.jacobians.chain import Dense, LayerChain, as_dense
 from lfp_lightning.measure.jacobians.growth import Growth
 from lfp_lightning.measure.jacobians.jacobian import output_and_slope
 
@@ -23,7 +25,16 @@ def dense_top_growth(chain: LayerChain, block: Tensor, dtype: torch.dtype) -> Gr
     sizes_fit = chain.start.ndim == 2 and [layer.weight.shape[1] for layer in layers] == widths[:-1]
     if len(layers) < len(chain.layers) or not sizes_fit:
         return None
-    state, tangent, by_layer = chain.start.to(dtype), F.normalize(block[:, 0]).to(dtype).to(chain.start.device), []
+    state, tangent = chain.start.to(dtype), F.normalize(block[:, 0]).to(dtype).to(chain.start.device)
+    tensors = [state, *(tensor for layer in layers for tensor in (layer.weight, layer.bias) if tensor is not None)]
+    # With plain tensors none of the user's code runs, so a write guard would only slow each operation.
+    plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
+    with torch._C.DisableTorchFunction() if plain else nullcontext():
+        return _follow(layers, state, tangent)
+
+
+def _follow(layers: list[Dense], state: Tensor, tangent: Tensor) -> Growth | None:
+    dtype, by_layer = state.dtype, []
     for first in range(0, len(layers), _RENORMALISE_EVERY):
         norms = []
         for layer in layers[first : first + _RENORMALISE_EVERY]:
