@@ -164,6 +164,18 @@ def test_a_weight_that_scales_its_own_products_is_measured_with_its_scale():
     assert lyapunov_exponents(layers, inputs(2, 3), method="qr").exponents.item() == pytest.approx(math.log(2))
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("part", ["", "0", "1"], ids=["block", "linear", "activation"])
+def test_a_forward_replaced_on_the_instance_is_the_one_measured(part, method):
+    layer = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Tanh())
+    layer[0].weight.data = torch.eye(3)
+    patched = layer.get_submodule(part)
+    patched.forward = lambda x, forward=patched.forward: 2 * forward(x)
+    near_zero = torch.full((2, 3), 1e-6)  # where tanh has a slope of 1
+    spectrum = lyapunov_exponents([layer] * 4, near_zero, method=method)
+    assert spectrum.exponents.item() == pytest.approx(math.log(2))
+
+
 def test_chunks_keep_their_rows():
     layers, x = gaussian_layers([64] * 3), inputs(33, 64)
     whole = lyapunov_exponents(nn.Sequential(*layers), x, k=64, method="qr").per_input

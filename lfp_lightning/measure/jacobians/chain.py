@@ -79,8 +79,12 @@ class Dense:
         return self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
 
 
+def _is_altered(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
 def as_dense(layer: Layer) -> Dense | None:
-    """The layer as a :class:`Dense`, if it is exactly that: no subclass, and no hook that might change it."""
+    """The layer as a :class:`Dense`, if it is exactly that: no subclass, hook or patch that might change it."""
     if isinstance(layer, Dense):
         return layer
     parts: list[Any] = list(layer) if type(layer) is nn.Sequential else [layer]
@@ -88,7 +92,7 @@ def as_dense(layer: Layer) -> Dense | None:
         return None
     activation = parts[1] if len(parts) == 2 else nn.Identity()
     modules: list[Any] = [layer, *parts]
-    if type(activation) not in _ELEMENTWISE or any(m._forward_hooks or m._forward_pre_hooks for m in modules):
+    if type(activation) not in _ELEMENTWISE or any(map(_is_altered, modules)):
         return None
     return Dense(parts[0].weight, parts[0].bias, torch.tanh if type(activation) is nn.Tanh else activation)
 
