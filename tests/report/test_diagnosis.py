@@ -121,6 +121,12 @@ def test_one_bad_reading_is_no_relapse():
     assert diagnosis(run(lambda x, step: GOOD(x, step) * (1 if step < 500 else 0.5))).diagnosis == "unstable"
 
 
+@pytest.mark.parametrize(("left", "collapsed"), [(0.0, True), (0.2, False)])
+def test_an_output_that_starts_far_too_large_has_not_collapsed_by_shrinking_to_size(left, collapsed):
+    found = diagnosis(run(lambda x, step: 100 * math.exp(-step) * x.cos() + left * x.sin()))
+    assert ("collapsed to a constant" in found.text) == (found.diagnosis == "unstable") == collapsed
+
+
 def test_weights_that_do_not_move_at_a_usual_rate_are_not_told_to_change_it():
     assert "frozen" in diagnosis(run(lambda x, step: 0.1 * x.cos())).advice
 

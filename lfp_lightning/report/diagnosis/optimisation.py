@@ -12,7 +12,7 @@ _UNLEARNED = 0.8
 _OVERSHOOT, _BLOW_UP = 1.3, 10.0  # the highest error over the first
 _RELAPSE = 2.0  # the present error over the best
 _FLAT = 0.1  # a fall over the second half of the run that is no recovery
-_DEAD = 0.01  # the output's variation over the most that it had
+_DEAD = 0.01  # the output's variation over its first, and over the target's
 _SETTLING_STEPS = 50  # after which a sound run is over its first overshoot
 _UNMOVED, _RESHAPED = 0.01, 0.2  # the change of the error, and of the output's variation
 _USUAL_RATE, _LOW_RATE = 1e-3, 1e-5
@@ -47,7 +47,8 @@ def unstable(evidence: Evidence) -> Finding | None:
             f"value, and has ended with {evidence.scores()}."
         )
         return _lower_rate(evidence, text, 30)
-    if unlearned and variation and variation.values[-1] < _DEAD * variation.start:
+    spread = side.term["spread"] or math.inf  # Large inputs can make the first output vary far more than the target.
+    if unlearned and variation and variation.values[-1] < _DEAD * min(variation.start, spread):
         text = f"The output has collapsed to a constant, as too high a learning rate makes it: {evidence.scores()}."
         return _lower_rate(evidence, text, 30)
     if error.now > max(_RELAPSE * error.best, error.best + evidence.threshold):
