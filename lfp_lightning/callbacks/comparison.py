@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.history import peak_key
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum, as_rows
 from lfp_lightning.observing.term import Term
-from lfp_lightning.report.readings import peak_key
 
 _DISPLAYED_POINTS = 256
 _TOKEN_COLUMNS = 4096

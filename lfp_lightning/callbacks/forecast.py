@@ -25,18 +25,18 @@ from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.callbacks.spectra.terms import Start, term_errors
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.kernels import differentiable
-from lfp_lightning.measure.forecasting.forecaster import KernelCurves
-from lfp_lightning.measure.forecasting.linearised import LinearisedTraining
-from lfp_lightning.measure.forecasting.rates import Rates, shared_rates
-from lfp_lightning.measure.forecasting.schedule import present_rates
-from lfp_lightning.measure.forecasting.tracker import (
+from lfp_lightning.forecasting.forecaster import KernelCurves
+from lfp_lightning.forecasting.linearised import LinearisedTraining
+from lfp_lightning.forecasting.rates import Rates, shared_rates
+from lfp_lightning.forecasting.schedule import present_rates
+from lfp_lightning.forecasting.tracker import (
     FORECAST_STEPS,
     MEASURED_STEPS,
     Coverage,
     Tracker,
     main_term_and_loss,
 )
-from lfp_lightning.measure.forecasting.update_rule import update_rule
+from lfp_lightning.forecasting.update_rule import update_rule
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.observing.declaring import OBSERVE_HINT
 from lfp_lightning.observing.term import Term

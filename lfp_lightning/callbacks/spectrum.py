@@ -17,6 +17,7 @@ from lfp_lightning.callbacks.spectra.peaks import Peaks
 from lfp_lightning.callbacks.spectra.terms import Start, has_coordinates, term_errors
 from lfp_lightning.callbacks.spectra.whole_domain import whole_domain
 from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.history import peak_key
 from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times
 from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, check_basis_name
 from lfp_lightning.measure.spectra.term_errors import TermErrors
@@ -24,7 +25,6 @@ from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.observing.declaring import OBSERVE_HINT
 from lfp_lightning.observing.term import Term
 from lfp_lightning.record import Reading
-from lfp_lightning.report.readings import peak_key
 
 _MOST_SCENES = 3
 # A reading keeps its scenes if its step is this many times that of the last one which did.

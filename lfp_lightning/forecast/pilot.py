@@ -18,11 +18,11 @@ from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.forecast.inputs import Loss, SupervisedModule, TrainingSet, target_values
 from lfp_lightning.forecast.pilot_result import PilotForecast
-from lfp_lightning.measure.forecasting.linearised import LinearisedTraining
-from lfp_lightning.measure.forecasting.rates import shared_rates
-from lfp_lightning.measure.forecasting.schedule import present_rates
-from lfp_lightning.measure.forecasting.tracker import MEASURED_STEPS, Coverage, Tracker, main_term_and_loss
-from lfp_lightning.measure.forecasting.update_rule import update_rule
+from lfp_lightning.forecasting.linearised import LinearisedTraining
+from lfp_lightning.forecasting.rates import shared_rates
+from lfp_lightning.forecasting.schedule import present_rates
+from lfp_lightning.forecasting.tracker import MEASURED_STEPS, Coverage, Tracker, main_term_and_loss
+from lfp_lightning.forecasting.update_rule import update_rule
 from lfp_lightning.measure.spectra.spectrum import Frequencies
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.observing.observation import Step

@@ -11,7 +11,7 @@ from lfp_lightning import report
 from lfp_lightning.record import ForecastReading, Record
 from lfp_lightning.report.views.forecast.findings import due
 from lfp_lightning.report.views.forecast.readings import band_names
-from lfp_lightning.report.wording import number, percent
+from lfp_lightning.wording import number, percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

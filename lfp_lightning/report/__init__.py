@@ -1,6 +1,6 @@
 """Findings, figures, tables and the HTML report, all made from plain readings."""
 
-from lfp_lightning.report.finding import Finding
+from lfp_lightning.finding import Finding
 from lfp_lightning.report.page import write_report
 from lfp_lightning.report.pictures import figures, save_figures
 from lfp_lightning.report.run import Run, load_run

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lfp_lightning.history import Column, as_array
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges
 from lfp_lightning.report.panel import Panel
-from lfp_lightning.report.readings import Column, as_array
 
 Stroke = Literal["solid", "wide", "thin", "dashed", "dotted", "dots", "rings"]
 _LARGEST = 1e36  # a diverging run passes this, and the page holds 32-bit floats

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from lfp_lightning.core.errors import UsageError
+from lfp_lightning.finding import Finding, Score
 from lfp_lightning.report import expected, scenes, training, views
 from lfp_lightning.report.chart import Chart
-from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.run import Run
-from lfp_lightning.report.wording import probe_in_words
+from lfp_lightning.wording import probe_in_words
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
+from lfp_lightning.finding import Finding
+from lfp_lightning.history import as_array, column, peak_labels
 from lfp_lightning.measure.spectra.learning_times import learning_times
 from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.finding import Finding
-from lfp_lightning.report.readings import as_array, column, peak_labels
 from lfp_lightning.report.views import parts
-from lfp_lightning.report.wording import in_words, listed, when
+from lfp_lightning.wording import in_words, listed, when
 
 _TOLERANCE = 0.02
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from lfp_lightning.history import Column
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis, cell_edges, log_ticks, quantity_and_unit
 from lfp_lightning.report.chart import Chart, Heatmap, Level, Series, in_lines
 from lfp_lightning.report.panel import Panel, data_url
-from lfp_lightning.report.readings import Column
-from lfp_lightning.report.wording import number
+from lfp_lightning.wording import number
 
 Json = dict[str, Any]
 

@@ -1,8 +1,8 @@
 """The three sentences that a report opens with: the diagnosis, the one thing to change and the forecast."""
 
+from lfp_lightning.finding import DIVERGED, Finding
 from lfp_lightning.report import training
 from lfp_lightning.report.contents import Section
-from lfp_lightning.report.finding import DIVERGED, Finding
 from lfp_lightning.report.run import Run
 
 

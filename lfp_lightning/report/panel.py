@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lfp_lightning.report.readings import Column
+from lfp_lightning.history import Column
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from lfp_lightning.history import Column, Getter, as_array, column
 from lfp_lightning.record import Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Series, Stroke
 from lfp_lightning.report.panel import Panel
-from lfp_lightning.report.readings import Column, Getter, as_array, column
-from lfp_lightning.report.wording import capitalised, number
+from lfp_lightning.wording import capitalised, number
 
 _MOST_FRAMES = 60
 _RASTER = 96  # pixels a side, for scattered points

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lfp_lightning.core.errors import UsageError
+from lfp_lightning.finding import Score
 from lfp_lightning.report import training
 from lfp_lightning.report.contents import Report
-from lfp_lightning.report.finding import Score
 from lfp_lightning.report.run import Run
 
 _ABSENT = Score("", "–")

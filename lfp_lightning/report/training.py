@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lfp_lightning.finding import DIVERGED, Finding, Score, about
+from lfp_lightning.history import wants_log_scale
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Series
-from lfp_lightning.report.finding import DIVERGED, Finding, Score, about
-from lfp_lightning.report.readings import wants_log_scale
 from lfp_lightning.report.run import Run, names_accuracy, split_of
-from lfp_lightning.report.wording import capitalised, listed, number, percent
+from lfp_lightning.wording import capitalised, listed, number, percent
 
 _TIED_ACCURACY = 0.01
 

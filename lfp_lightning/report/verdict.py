@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from lfp_lightning.history import as_array
 from lfp_lightning.report import side_by_side, training
 from lfp_lightning.report.contents import Report
-from lfp_lightning.report.readings import as_array
 from lfp_lightning.report.run import Run
 from lfp_lightning.report.side_by_side import Row
-from lfp_lightning.report.wording import listed
+from lfp_lightning.wording import listed
 
 _LIKE_LENGTH = 1.1  # the ratio of steps up to which two runs count as equally long
 

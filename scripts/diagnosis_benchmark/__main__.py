@@ -12,8 +12,8 @@ from typing import NamedTuple, get_args
 
 import torch
 
+from lfp_lightning.finding import Diagnosis
 from lfp_lightning.report import findings
-from lfp_lightning.report.finding import Diagnosis
 from scripts.diagnosis_benchmark.cases import SETS, Case
 from scripts.diagnosis_benchmark.networks import NETWORKS
 from scripts.diagnosis_benchmark.training import advised, train

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.forecasting import scoring
-from lfp_lightning.measure.forecasting.curves import Curves, log_of
+from lfp_lightning.forecasting import scoring
+from lfp_lightning.forecasting.curves import Curves, log_of
 from lfp_lightning.record import Reading
 from scripts.forecast_scores.training import SCORED_STEPS, Outcome
 

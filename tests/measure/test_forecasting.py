@@ -10,15 +10,15 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from lfp_lightning.core.errors import NotApplicableError
-from lfp_lightning.measure.forecasting import corrections, extrapolation
-from lfp_lightning.measure.forecasting.curves import Curves, future_steps
-from lfp_lightning.measure.forecasting.forecaster import Forecaster, KernelCurves
-from lfp_lightning.measure.forecasting.gauss_newton import WhitenedTerm
-from lfp_lightning.measure.forecasting.kernel import PreconditionedKernel
-from lfp_lightning.measure.forecasting.lanczos import lanczos
-from lfp_lightning.measure.forecasting.rates import Rates
-from lfp_lightning.measure.forecasting.schedule import scheduled_rates
-from lfp_lightning.measure.forecasting.update_rule import update_rule
+from lfp_lightning.forecasting import corrections, extrapolation
+from lfp_lightning.forecasting.curves import Curves, future_steps
+from lfp_lightning.forecasting.forecaster import Forecaster, KernelCurves
+from lfp_lightning.forecasting.gauss_newton import WhitenedTerm
+from lfp_lightning.forecasting.kernel import PreconditionedKernel
+from lfp_lightning.forecasting.lanczos import lanczos
+from lfp_lightning.forecasting.rates import Rates
+from lfp_lightning.forecasting.schedule import scheduled_rates
+from lfp_lightning.forecasting.update_rule import update_rule
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,7 +8,7 @@ from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.callbacks.spectra.whole_domain import whole_domain
 from lfp_lightning.core.structures import tensors_in
-from lfp_lightning.measure.forecasting.tracker import Coverage
+from lfp_lightning.forecasting.tracker import Coverage
 
 _MOST_GROWTH, _FEW_VALUES = 4, 1 << 20  # of the sample, which a budget may have kept small
 _NEARLY_ALL = 0.9

@@ -9,7 +9,7 @@ from torch import Tensor
 from lfp_lightning.callbacks.engine.run_length import steps_an_epoch
 from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError
-from lfp_lightning.measure.forecasting.schedule import present_rates, scheduled_rates
+from lfp_lightning.forecasting.schedule import present_rates, scheduled_rates
 
 _MOST_SCHEDULER_STEPS, _MOST_UPDATES = 200_000, 4_000_000
 _OPEN_ENDED = 20  # times the step: how far ahead the rates are needed if the run has no planned end

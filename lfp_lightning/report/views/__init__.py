@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lfp_lightning.diagnosis import diagnose
+from lfp_lightning.finding import DIVERGED, Finding
+from lfp_lightning.history import shape_of
 from lfp_lightning.record import Record
 from lfp_lightning.report.chart import Chart
-from lfp_lightning.report.diagnosis import diagnose
-from lfp_lightning.report.finding import DIVERGED, Finding
-from lfp_lightning.report.readings import shape_of
 from lfp_lightning.report.views import forecast, lfp, lyapunov, plugin, spectrum
 from lfp_lightning.report.views.parts import View
 

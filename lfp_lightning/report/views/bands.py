@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from lfp_lightning.finding import Finding, Score, about
+from lfp_lightning.history import as_array, column
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.finding import Finding, Score, about
-from lfp_lightning.report.readings import as_array, column
 from lfp_lightning.report.views import parts
-from lfp_lightning.report.wording import capitalised, listed, number, on_probe, percent
+from lfp_lightning.wording import capitalised, listed, number, on_probe, percent
 
 Spectra = Record[SpectrumReading]
 _NOTICEABLE = 0.01  # a band's residual over the whole target; a smaller one is not worth a mention

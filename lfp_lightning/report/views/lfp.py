@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lfp_lightning.finding import Finding, Score
+from lfp_lightning.history import Column, as_array, column, peak_labels
 from lfp_lightning.record import LFPReading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.finding import Finding, Score
-from lfp_lightning.report.readings import Column, as_array, column, peak_labels
 from lfp_lightning.report.views import parts, snapshots
-from lfp_lightning.report.wording import in_words, percent, read_on, when
+from lfp_lightning.wording import in_words, percent, read_on, when
 
 Gaps = Record[LFPReading]
 _INTRODUCTION = (

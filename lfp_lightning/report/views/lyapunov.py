@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lfp_lightning.finding import Finding, Score
+from lfp_lightning.history import as_array, column
 from lfp_lightning.record import LyapunovReading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.finding import Finding, Score
-from lfp_lightning.report.readings import as_array, column
 from lfp_lightning.report.views import parts
-from lfp_lightning.report.wording import number, percent, when
+from lfp_lightning.wording import number, percent, when
 
 Exponents = Record[LyapunovReading]
 _INTRODUCTION = (

@@ -6,13 +6,13 @@ from typing import Any, Generic
 
 import numpy as np
 
+from lfp_lightning.finding import Finding, Score
+from lfp_lightning.history import Column, Getter, as_array, column, peak_key, peak_labels, shape_of
 from lfp_lightning.record import R, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Heatmap, Series
-from lfp_lightning.report.finding import Finding, Score
-from lfp_lightning.report.readings import Column, Getter, as_array, column, peak_key, peak_labels, shape_of
-from lfp_lightning.report.wording import capitalised, in_words
+from lfp_lightning.wording import capitalised, in_words
 
 _HEATMAP_COLUMNS = 120
 _HEATMAP_ROWS = 96

@@ -6,14 +6,14 @@ from operator import itemgetter
 import numpy as np
 import torch
 
+from lfp_lightning.finding import Finding, Score
+from lfp_lightning.history import Column, column, wants_log_scale
 from lfp_lightning.record import Reading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Heatmap, Series
-from lfp_lightning.report.finding import Finding, Score
-from lfp_lightning.report.readings import Column, column, wants_log_scale
 from lfp_lightning.report.views import parts
-from lfp_lightning.report.wording import number
+from lfp_lightning.wording import number
 
 
 def _quantities(record: Record) -> dict[str, Column]:

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from lfp_lightning.history import Column, as_array, column
 from lfp_lightning.record import FitReading, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.readings import Column, as_array, column
 from lfp_lightning.report.views.parts import frequency_axis
-from lfp_lightning.report.wording import capitalised, on_probe, read_on
+from lfp_lightning.wording import capitalised, on_probe, read_on
 
 _FEWEST_BANDS = 12
 _FEWEST_NOISY_BANDS = 40  # enough to see the target meet the floor

@@ -7,15 +7,15 @@ from itertools import permutations
 import numpy as np
 import torch
 
+from lfp_lightning.finding import Finding, Score, about
+from lfp_lightning.history import as_array, column, peak_key, peak_labels
 from lfp_lightning.measure.spectra.learning_times import learning_times
 from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level
-from lfp_lightning.report.finding import Finding, Score, about
-from lfp_lightning.report.readings import as_array, column, peak_key, peak_labels
 from lfp_lightning.report.views import bands, parts, snapshots
-from lfp_lightning.report.wording import capitalised, in_words, listed, on_probe, percent, when
+from lfp_lightning.wording import capitalised, in_words, listed, on_probe, percent, when
 
 Spectra = Record[SpectrumReading]
 _INTRODUCTION = (

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lfp_lightning.history import as_array
 from lfp_lightning.record import ForecastReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Level, Series
-from lfp_lightning.report.readings import as_array
 from lfp_lightning.report.views import parts
 from lfp_lightning.report.views.forecast.readings import Forecasts, band_names, early_forecast, issued, weighty
-from lfp_lightning.report.wording import capitalised
+from lfp_lightning.wording import capitalised
 
 _SHOWN_BANDS = 4  # More fans than this hide one another.
 _FOLLOWED = 4  # times its step, for which a past forecast is drawn

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from lfp_lightning.finding import Finding, Score
 from lfp_lightning.record import ForecastReading
-from lfp_lightning.report.finding import Finding, Score
 from lfp_lightning.report.views.forecast.readings import (
     Forecasts,
     band_names,
@@ -14,7 +14,7 @@ from lfp_lightning.report.views.forecast.readings import (
     open_bands,
     weighty,
 )
-from lfp_lightning.report.wording import capitalised, listed, number, on_probe, percent
+from lfp_lightning.wording import capitalised, listed, number, on_probe, percent
 
 
 def about(step: float) -> str:

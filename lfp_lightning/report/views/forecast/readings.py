@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lfp_lightning.measure.forecasting.curves import Curves, log_of
+from lfp_lightning.forecasting.curves import Curves, log_of
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.record import ForecastReading, Record
 

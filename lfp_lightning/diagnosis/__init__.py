@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from lfp_lightning.diagnosis import generalisation, optimisation, progress
+from lfp_lightning.diagnosis.evidence import gather
+from lfp_lightning.diagnosis.verdict import verdict
+from lfp_lightning.finding import Finding
 from lfp_lightning.record import Record
-from lfp_lightning.report.diagnosis import generalisation, optimisation, progress
-from lfp_lightning.report.diagnosis.evidence import gather
-from lfp_lightning.report.diagnosis.verdict import verdict
-from lfp_lightning.report.finding import Finding
 
 # The first that applies is the diagnosis: a cause comes before what it would cause.
 _RULES = (

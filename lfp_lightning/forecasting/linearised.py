@@ -11,14 +11,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.structures import plain
-from lfp_lightning.measure.forecasting import corrections
-from lfp_lightning.measure.forecasting.curves import Curves, log_of
-from lfp_lightning.measure.forecasting.dynamics import LinearDynamics
-from lfp_lightning.measure.forecasting.forecaster import KernelCurves
-from lfp_lightning.measure.forecasting.gauss_newton import WhitenedTerm
-from lfp_lightning.measure.forecasting.kernel import PreconditionedKernel
-from lfp_lightning.measure.forecasting.rates import Rates
-from lfp_lightning.measure.forecasting.update_rule import UpdateRule
+from lfp_lightning.forecasting import corrections
+from lfp_lightning.forecasting.curves import Curves, log_of
+from lfp_lightning.forecasting.dynamics import LinearDynamics
+from lfp_lightning.forecasting.forecaster import KernelCurves
+from lfp_lightning.forecasting.gauss_newton import WhitenedTerm
+from lfp_lightning.forecasting.kernel import PreconditionedKernel
+from lfp_lightning.forecasting.rates import Rates
+from lfp_lightning.forecasting.update_rule import UpdateRule
 from lfp_lightning.measure.spectra.bands import Bands
 from lfp_lightning.observing.observation import Step
 from lfp_lightning.observing.term import Term, join

@@ -2,8 +2,8 @@
 
 import math
 
-from lfp_lightning.report.diagnosis.evidence import Evidence
-from lfp_lightning.report.finding import Diagnosis, Finding
+from lfp_lightning.diagnosis.evidence import Evidence
+from lfp_lightning.finding import Diagnosis, Finding
 
 NEEDS_HELD_OUT = (
     'Give the run validation data, and read it: with diagnostics(), FrequencySpectrum(split="val", name="held_out") or '

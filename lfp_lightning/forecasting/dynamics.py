@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lfp_lightning.core.errors import NotApplicableError
-from lfp_lightning.measure.forecasting.kernel import PreconditionedKernel
-from lfp_lightning.measure.forecasting.lanczos import lanczos
-from lfp_lightning.measure.forecasting.rates import Rates
-from lfp_lightning.measure.forecasting.update_rule import Momentum
+from lfp_lightning.forecasting.kernel import PreconditionedKernel
+from lfp_lightning.forecasting.lanczos import lanczos
+from lfp_lightning.forecasting.rates import Rates
+from lfp_lightning.forecasting.update_rule import Momentum
 
 LANCZOS_STEPS = 64  # With 32 the slowest modes are missed, and the forecast is too hopeful.
 _PIECES = 32  # of constant rate, into which the time between two forecast steps is cut if the rate changes

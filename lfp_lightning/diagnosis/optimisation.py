@@ -2,10 +2,10 @@
 
 import math
 
-from lfp_lightning.report.diagnosis.evidence import Evidence, curve_of
-from lfp_lightning.report.diagnosis.verdict import sweep, verdict
-from lfp_lightning.report.finding import Finding
-from lfp_lightning.report.wording import number, percent
+from lfp_lightning.diagnosis.evidence import Evidence, curve_of
+from lfp_lightning.diagnosis.verdict import sweep, verdict
+from lfp_lightning.finding import Finding
+from lfp_lightning.wording import number, percent
 
 # An error of 1 is what the target's mean scores, so from here on next to nothing has been learned.
 _UNLEARNED = 0.8

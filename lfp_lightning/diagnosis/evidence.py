@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from lfp_lightning.diagnosis.curve import Curve
+from lfp_lightning.diagnosis.outlook import Outlook, outlook
+from lfp_lightning.history import Getter, as_array, column
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.record import Record, SpectrumReading
-from lfp_lightning.report.diagnosis.curve import Curve
-from lfp_lightning.report.diagnosis.outlook import Outlook, outlook
-from lfp_lightning.report.readings import Getter, as_array, column
-from lfp_lightning.report.wording import number, percent
+from lfp_lightning.wording import number, percent
 
 Spectra = Record[SpectrumReading]
 

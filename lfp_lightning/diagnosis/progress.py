@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from lfp_lightning.report.diagnosis.evidence import Evidence
-from lfp_lightning.report.diagnosis.generalisation import SCALE, has_open_band
-from lfp_lightning.report.diagnosis.verdict import NEEDS_HELD_OUT, rounded, sweep, verdict
-from lfp_lightning.report.finding import Finding
-from lfp_lightning.report.readings import as_array
-from lfp_lightning.report.wording import percent
+from lfp_lightning.diagnosis.evidence import Evidence
+from lfp_lightning.diagnosis.generalisation import SCALE, has_open_band
+from lfp_lightning.diagnosis.verdict import NEEDS_HELD_OUT, rounded, sweep, verdict
+from lfp_lightning.finding import Finding
+from lfp_lightning.history import as_array
+from lfp_lightning.wording import percent
 
 _MOST_DOUBLINGS = 3  # of the steps; a goal further off than this is not reached by waiting
 _SOONEST_STUCK = 100  # steps; a sound run may pause before that, between its slow and its fast waves

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.forecasting.curves import Curves
-from lfp_lightning.measure.forecasting.rates import Rates
+from lfp_lightning.forecasting.curves import Curves
+from lfp_lightning.forecasting.rates import Rates
 
 _KEPT_SLOPE = 0.85
 # ln E falls as this power of the time: less for a band that is further on, since its easy part has gone.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.forecasting.curves import Curves
+from lfp_lightning.forecasting.curves import Curves
 
 # The kernel grows as features form, as this power of the step. Under Adam the preconditioner grows as well.
 GROWTH_UNDER_SGD, GROWTH_UNDER_ADAM = 0.8, 1.2

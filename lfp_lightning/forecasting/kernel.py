@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lfp_lightning.core.errors import NotApplicableError
-from lfp_lightning.measure.forecasting.gauss_newton import WhitenedTerm
-from lfp_lightning.measure.forecasting.update_rule import UpdateRule
+from lfp_lightning.forecasting.gauss_newton import WhitenedTerm
+from lfp_lightning.forecasting.update_rule import UpdateRule
 
 _SKETCH_SIZE = 256
 

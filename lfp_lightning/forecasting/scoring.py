@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.forecasting.curves import Curves
+from lfp_lightning.forecasting.curves import Curves
 
 HORIZONS = (2, 4, 10)  # times the step of the forecast
 # Nobody cares whether a band ends at 1% or at 0.1%, or how far above 100% it strays.

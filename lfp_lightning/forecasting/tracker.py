@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lfp_lightning.core.errors import NotApplicableError
-from lfp_lightning.measure.forecasting.corrections import Motion
-from lfp_lightning.measure.forecasting.curves import Curves, future_steps
-from lfp_lightning.measure.forecasting.forecaster import Forecaster, KernelCurves
-from lfp_lightning.measure.forecasting.linearised import LinearisedTraining, mean_loss, residual_of
-from lfp_lightning.measure.forecasting.rates import Rates
+from lfp_lightning.forecasting.corrections import Motion
+from lfp_lightning.forecasting.curves import Curves, future_steps
+from lfp_lightning.forecasting.forecaster import Forecaster, KernelCurves
+from lfp_lightning.forecasting.linearised import LinearisedTraining, mean_loss, residual_of
+from lfp_lightning.forecasting.rates import Rates
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.observing.observation import Step
 from lfp_lightning.observing.term import Term, join

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.forecasting import corrections, extrapolation, scoring
-from lfp_lightning.measure.forecasting.curves import Curves, log_of
-from lfp_lightning.measure.forecasting.rates import Rates
+from lfp_lightning.forecasting import corrections, extrapolation, scoring
+from lfp_lightning.forecasting.curves import Curves, log_of
+from lfp_lightning.forecasting.rates import Rates
 
 # Forecasts that are closer together than this factor add nothing to a score, and are no check on one another.
 _APART = 1.4

@@ -2,10 +2,10 @@
 
 import math
 
-from lfp_lightning.report.diagnosis.evidence import Evidence, Side
-from lfp_lightning.report.diagnosis.verdict import rounded, sweep, verdict
-from lfp_lightning.report.finding import Finding
-from lfp_lightning.report.readings import column
+from lfp_lightning.diagnosis.evidence import Evidence, Side
+from lfp_lightning.diagnosis.verdict import rounded, sweep, verdict
+from lfp_lightning.finding import Finding
+from lfp_lightning.history import column
 
 SCALE = "the network's frequency scale (ω₀, σ or the first layer's weights)"
 _FITTED = 0.5  # the training error over the held-out one, below which the two have parted
