@@ -12,7 +12,8 @@ from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.structures import plain, tensors_in, with_tensors
 from lfp_lightning.observing import graph
 from lfp_lightning.observing.recording import Call, EndOfStep, Node, Recorder
-from lfp_lightning.observing.replaying import rehearsal, run_step
+from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.observing.replaying import run_step
 
 
 @dataclass(frozen=True)

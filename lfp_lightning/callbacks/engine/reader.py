@@ -22,7 +22,8 @@ from lfp_lightning.core.sharding import is_sharded, whole
 from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.observing.observation import ProbeChanged
-from lfp_lightning.observing.replaying import has_training_step, rehearsal, run_step
+from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.observing.replaying import has_training_step, run_step
 from lfp_lightning.observing.term import Term
 from lfp_lightning.record import Reading
 

@@ -17,7 +17,7 @@ from lfp_lightning.core.batches import batch_size_of, count_items, is_stream, jo
 from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.structures import fresh, map_tensors
-from lfp_lightning.observing.replaying import rehearsal
+from lfp_lightning.observing.rehearsal import rehearsal
 
 # Keeps a default probe of large images to 256 MB in float32.
 _MOST_DEFAULT_VALUES = 1 << 26

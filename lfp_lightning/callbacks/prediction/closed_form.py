@@ -16,7 +16,7 @@ from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.structures import map_tensors
 from lfp_lightning.linear.choice import closed_form_kernel
 from lfp_lightning.linear.model import LinearModel
-from lfp_lightning.observing.replaying import rehearsal
+from lfp_lightning.observing.rehearsal import rehearsal
 from lfp_lightning.theory.descent import KernelDescent
 
 _GRADIENT_HOOKS = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")

@@ -21,7 +21,8 @@ from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
 from lfp_lightning.observing import graph
 from lfp_lightning.observing.checking import check
 from lfp_lightning.observing.recording import Call, Operation, call_site
-from lfp_lightning.observing.replaying import Replay, rehearsal, replay
+from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.observing.replaying import Replay, replay
 
 NO_TWIN = "Remove LFPPrediction to save its cost; the other diagnostics do not need a twin."
 

@@ -16,7 +16,7 @@ from lfp_lightning.callbacks.prediction.precision import is_low_precision, train
 from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
-from lfp_lightning.observing.replaying import rehearsal
+from lfp_lightning.observing.rehearsal import rehearsal
 
 _GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
 
