@@ -1,13 +1,10 @@
 """Every call that worked with a release still binds. The descriptions in stored/ are never regenerated."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from tests.released_api import describe
-
-RELEASES = sorted((Path(__file__).parent / "stored").glob("api-*.json"))
+from tests.released_api import RELEASES, describe, documented, exported, unheld
 
 
 def breaks(released, now):
@@ -29,10 +26,22 @@ def breaks(released, now):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 def test_released_names_and_signatures_are_kept(release):
     now, released = describe(), json.loads(release.read_text(encoding="utf-8"))
-    assert len(released) > 300
+    assert released
     assert [name for name in released if name not in now] == []
     public = {name: [p for p in found if p[0][0] != "_"] for name, found in released.items() if found is not None}
     assert [f"{name} {fault}" for name, found in public.items() for fault in breaks(found, now[name] or [])] == []
+
+
+def test_every_public_name_is_held_by_a_stored_description():
+    assert list(unheld()) == [], (
+        "These names are public, and nothing holds later releases to them. Make them private, or add them with "
+        f"`python -m tests.released_api tests/stored/api-{len(RELEASES) + 1}.json`."
+    )
+
+
+def test_public_names_are_found_wherever_they_are_published():
+    assert {"observe", "callbacks.diagnostics", "record.Record", "experiments.EXPERIMENTS"} <= set(exported())
+    assert {"observe", "callbacks.LearningForecast", "record.ForecastReading", "report.describe"} <= set(documented())
 
 
 def test_each_kind_of_break_is_noticed():

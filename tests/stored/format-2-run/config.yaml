@@ -1,0 +1,144 @@
+format_version: 1
+run_dir: format-2-run
+ckpt_path: null
+wandb: disabled
+plugins: []
+spectrum:
+  class_path: lfp_lightning.callbacks.FrequencySpectrum
+  init_args:
+    frequencies: null
+    basis: auto
+    direction: null
+    axes: null
+    threshold: 0.1
+    probe: null
+    probe_size: null
+    split: null
+    every_n_epochs: 1
+    every_n_steps: null
+    schedule: log
+    unpack: null
+    forward: null
+    target: null
+    name: null
+    strict: false
+    budget: null
+lfp:
+  class_path: lfp_lightning.callbacks.LFPPrediction
+  init_args:
+    method: auto
+    rotation: true
+    network: null
+    loss: null
+    probe: null
+    probe_size: null
+    split: null
+    every_n_epochs: 1
+    every_n_steps: null
+    schedule: log
+    unpack: null
+    forward: null
+    target: null
+    name: null
+    strict: false
+    budget: null
+lyapunov:
+  class_path: lfp_lightning.callbacks.LyapunovExponents
+  init_args:
+    layers: null
+    k: 1
+    method: auto
+    probe: null
+    probe_size: null
+    split: null
+    every_n_epochs: 1
+    every_n_steps: null
+    schedule: log
+    unpack: null
+    forward: null
+    target: null
+    name: null
+    strict: false
+    budget: null
+forecast: null
+held_out: true
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lfp_lightning.models.TwoLayerNet
+  init_args:
+    in_features: 1
+    width: 32
+    a_scale: 10.0
+    w_scale: 10.0
+    bias_range: 4.0
+    lr: null
+    momentum: 0.0
+    activation: relu
+    antisymmetric: true
+    sampling: sobol
+    magnitudes: fixed
+    biases: uniform
+    out_features: 1
+    task: regression
+    optimizer: sgd
+    nesterov: false
+    weight_decay: 0.0
+data:
+  class_path: lfp_lightning.data.SyntheticData
+  init_args:
+    target: sines
+    frequencies: null
+    amplitudes: null
+    in_features: null
+    n_train: 24
+    n_test: 24
+    bounds: null
+    sampling: null
+    noise: 0.0
+    batch_size: null
+    repeats: 2
+    seed: 0
+optimizer: null
+lr_scheduler: null
