@@ -1,7 +1,7 @@
 """A repeatable sample of a run's data, drawn without touching its loaders or its random numbers."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from lfp_lightning.core.calling import ROWS_PER_CALL
 from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.internals import WRAPPED_SAMPLER
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.structures import fresh
@@ -28,11 +29,11 @@ def seeded_rows(total: int, size: int | None) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).choice(total, size, replace=False)).sort().values
 
 
-def _dataset(source: Any) -> Any:
+def _dataset(source: object) -> Any:
     return source.dataset if isinstance(source, DataLoader) else source
 
 
-def _indices(source: Any) -> Sequence[int] | None:
+def _indices(source: object) -> Sequence[int] | None:
     """The dataset indices that ``source`` serves over all ranks, or None for a stream."""
     dataset = _dataset(source)
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
@@ -40,20 +41,20 @@ def _indices(source: Any) -> Sequence[int] | None:
     sampler = getattr(source, "sampler", None)
     for holder in (getattr(source, "batch_sampler", None), sampler):
         sampler = getattr(holder, "sampler", sampler)
-    # Under DDP, Lightning hides a custom sampler inside a wrapper's dataset.
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    if type(sampler).__name__ == "DistributedSamplerWrapper" and "lightning" in type(sampler).__module__:
+        sampler = WRAPPED_SAMPLER.of(sampler)
     chosen = sampler if isinstance(sampler, list | range) else getattr(sampler, "indices", None)
     # A sampler over a subset is how many scripts split one dataset into training and validation.
     return range(len(dataset)) if chosen is None else np.unique(np.asarray(chosen)).tolist()
 
 
-def _holds_tensors(source: Any) -> bool:
+def _holds_tensors(source: object) -> bool:
     """Whether batches can be cut straight from the dataset's ``tensors``."""
     dataset, collate = _dataset(source), getattr(source, "collate_fn", default_collate)
     return getattr(dataset, "whole_batches", False) or (type(dataset) is TensorDataset and collate is default_collate)
 
 
-def count_items(source: Any) -> int | None:
+def count_items(source: object) -> int | None:
     """How many items a loader or dataset holds, or None for a stream. An item may be a whole batch."""
     if getattr(_dataset(source), "whole_batches", False):
         return len(_dataset(source).tensors[0])
@@ -62,31 +63,31 @@ def count_items(source: Any) -> int | None:
     return None if (indices := _indices(source)) is None else len(indices)
 
 
-def count_rows(source: Any) -> int | None:
+def count_rows(source: object) -> int | None:
     """How many points a loader or dataset holds, or None where only reading it would tell."""
     return None if _parts(source) or (_serves_batches(source) and not _holds_tensors(source)) else count_items(source)
 
 
-def is_stream(source: Any) -> bool:
+def is_stream(source: object) -> bool:
     """Whether the data can only be read in order, or reading it takes from a queue or an iterator."""
     if parts := _parts(source):
         return any(map(is_stream, parts))
     return _indices(source) is None or Snapshot(_dataset(source)).reads_a_stream
 
 
-def _parts(source: Any) -> list[Any]:
+def _parts(source: object) -> list[DataLoader]:
     """The loaders in a list or dict of loaders."""
     parts = list(source.values() if isinstance(source, Mapping) else source if isinstance(source, list | tuple) else ())
     return parts if parts and isinstance(parts[0], DataLoader) else []
 
 
-def _serves_batches(source: Any) -> bool:
+def _serves_batches(source: object) -> bool:
     if isinstance(source, DataLoader):
         return source.batch_sampler is None and not hasattr(source.sampler, "batch_size")
     return not isinstance(source, IterableDataset) and _indices(source) is None
 
 
-def batch_size_of(source: Any) -> int | None:
+def batch_size_of(source: object) -> int | None:
     """The items in one of the source's batches, or None where a sampler of the user's own decides that."""
     if parts := _parts(source):
         sizes = [batch_size_of(part) for part in parts]
@@ -100,7 +101,7 @@ def batch_size_of(source: Any) -> int | None:
     return getattr(source.batch_sampler or source.sampler, "batch_size", None)
 
 
-def _stream(dataset: Iterable[Any]) -> Iterator[Any]:
+def _stream(dataset: Iterable[object]) -> Iterator[object]:
     try:
         return iter(copy.deepcopy(dataset))
     except TypeError as error:
@@ -110,9 +111,9 @@ def _stream(dataset: Iterable[Any]) -> Iterator[Any]:
         ) from error
 
 
-def _draw(source: Any, size: int | None, per_batch: int | None) -> Iterator[Any]:
+def _draw(source: object, size: int | None, per_batch: int | None) -> Iterator[object]:
     dataset, indices = _dataset(source), _indices(source)
-    collate = getattr(source, "collate_fn", default_collate)
+    collate: Callable = getattr(source, "collate_fn", default_collate)
     if parts := _parts(source):
         drawn = [list(_draw(part, size, per_batch and batch_size_of(part))) for part in parts]
         for batches in islice(zip(*map(cycle, drawn), strict=False), max(map(len, drawn))):
@@ -145,7 +146,7 @@ def _grouped(rows: Tensor, per_batch: int | None) -> list[Tensor]:
 
 
 @contextmanager
-def _borrowed(source: Any) -> Iterator[None]:
+def _borrowed(source: object) -> Iterator[None]:
     """Random transforms are drawn from fixed seeds, and whatever a dataset counts, caches or opens is forgotten."""
     snapshot = Snapshot(source)
     try:
@@ -155,7 +156,7 @@ def _borrowed(source: Any) -> Iterator[None]:
         snapshot.restore()
 
 
-def sample_batches(source: Any, size: int | None, *, whole: bool = False) -> list[Any]:
+def sample_batches(source: object, size: int | None, *, whole: bool = False) -> list[Any]:
     """``size`` items, or all, as batches in the loader's own structure and size; with ``whole``, as one if it can be.
 
     Items are chosen by index from the whole dataset, whatever the loader's shuffling or sharding.
@@ -165,7 +166,7 @@ def sample_batches(source: Any, size: int | None, *, whole: bool = False) -> lis
 
 
 def sample(
-    source: Any, size: int | None = None, unpack: Unpack | None = None, *, transfer: Unpack | None = None
+    source: object, size: int | None = None, unpack: Unpack | None = None, *, transfer: Unpack | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """``size`` points of a loader or dataset as ``(x, y)``, or all of them; ``y`` is None where there are no labels.
 
@@ -182,7 +183,7 @@ def sample(
         return join_batches(batches if transfer is None else map(transfer, map(fresh, batches)), size, unpack)
 
 
-def join_batches(batches: Iterable[Any], size: int | None, unpack: Unpack | None) -> tuple[Tensor, Tensor | None]:
+def join_batches(batches: Iterable[object], size: int | None, unpack: Unpack | None) -> tuple[Tensor, Tensor | None]:
     """``size`` of the points in these batches as ``(x, y)``. No more batches are taken than that needs."""
     xs: list[Tensor] = []
     ys: list[Tensor] = []

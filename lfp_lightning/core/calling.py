@@ -11,7 +11,7 @@ from lfp_lightning.core.structures import plain
 from lfp_lightning.core.unpacking import output_tensor
 from lfp_lightning.core.write_guard import keeping_graphs
 
-Forward = Callable[[Any, Tensor], Any]
+Forward = Callable[[Any, Tensor], object]
 
 # With more, the activations of a small convolutional network are too large for the allocator to reuse.
 ROWS_PER_CALL = 128
@@ -49,7 +49,7 @@ def _only_network(model: nn.Module) -> nn.Module:
     )
 
 
-def _default_forward(model: nn.Module, x: Tensor) -> Any:
+def _default_forward(model: nn.Module, x: Tensor) -> object:
     return (model if overrides(model, "forward") else _only_network(model))(x)
 
 

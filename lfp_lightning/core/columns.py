@@ -30,7 +30,7 @@ class Packer:
         self._count = 0
         self._last: object = None
 
-    def pack(self, history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def pack(self, history: Sequence[Mapping[str, object]]) -> list[dict[str, Any]]:
         """The columns of ``history``: one for each key and each type or shape that its values have."""
         if self._count > len(history) or (self._count and history[self._count - 1] is not self._last):
             self._start()
@@ -46,7 +46,7 @@ class Packer:
                 _add(latest, row, key, value)
         return [column.state() for column in (*self._columns.values(), *latest.values())]
 
-    def _is_kept(self, row: int, key: str, value: Any) -> bool:
+    def _is_kept(self, row: int, key: str, value: object) -> bool:
         if _size(value) <= _LARGEST_SMALL_VALUE:
             return True
         shift = max(0, row.bit_length() - _PER_DOUBLING.bit_length())
@@ -75,7 +75,7 @@ class _Column:
         self._rows = torch.empty(0, dtype=torch.int32)
         self._values: Any = [] if kind == "object" else None
         self._texts: dict[str | None, int] = {}
-        self.new: list[tuple[int, Any]] = []
+        self.new: list[tuple[int, object]] = []
 
     def state(self) -> dict[str, Any]:
         if self.new:
@@ -99,23 +99,23 @@ class _Column:
         return packed if self._values is None else torch.cat([self._values, packed])
 
 
-def _add(columns: dict[Hashable, _Column], row: int, key: str, value: Any) -> None:
+def _add(columns: dict[Hashable, _Column], row: int, key: str, value: object) -> None:
     kind, form = _kind(value)
     if (key, kind, form) not in columns:
         columns[key, kind, form] = _Column(key, kind)
     columns[key, kind, form].new.append((row, value))
 
 
-def _kind(value: Any) -> tuple[str, Hashable]:
+def _kind(value: object) -> tuple[str, Hashable]:
     if isinstance(value, Tensor):
         return "tensor", (value.shape, value.dtype, value.device)
     if value is None or isinstance(value, str):
         return "text", None
     kind = type(value).__name__
-    return kind if kind in _NUMBERS and not (kind == "int" and abs(value) >= 2**63) else "object", None
+    return kind if kind in _NUMBERS and not (isinstance(value, int) and abs(value) >= 2**63) else "object", None
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     if isinstance(value, Tensor):
         return value.numel()
     if isinstance(value, dict | list | tuple):

@@ -3,22 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lfp_lightning.core.internals import RECOMPUTE
+
 # Users import `checkpoint` by name, so what it calls is replaced. That has had two names.
-_RECOMPUTERS = [name for name in vars(torch.utils.checkpoint) if name.startswith("_checkpoint_without_reentrant_gen")]
+_RECOMPUTERS = [name for name in vars(torch.utils.checkpoint) if name.startswith(RECOMPUTE.name)]
 
 
-def _call_directly(function: Callable, preserve_rng_state: bool, *args: Any) -> Any:
+def _call_directly(function: Callable, preserve_rng_state: bool, *args: object) -> object:
     return function(*args)
 
 
-def _keep_activations(*args: Any, **kwargs: Any) -> Iterator[None]:
+def _keep_activations(*args: object, **kwargs: object) -> Iterator[None]:
     yield
 
 
@@ -33,7 +34,7 @@ def differentiable(model: nn.Module | None = None) -> Iterator[None]:
         model: What will be differentiated. Turning off the recurrent kernels slows convolutions, so that is skipped
             for a model with no recurrent layer.
     """
-    settings: list[tuple[Any, str, Any]] = [
+    settings: list[tuple[object, str, object]] = [
         (torch.utils.checkpoint, "CheckpointFunction", SimpleNamespace(apply=_call_directly)),
         *((torch.utils.checkpoint, name, _keep_activations) for name in _RECOMPUTERS),
     ]

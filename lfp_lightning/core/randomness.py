@@ -4,24 +4,25 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
 
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def restorer(generator: Any) -> Callable[[], object]:
+def restorer(generator: Generator | ModuleType) -> Callable[[], object]:
     """A function that puts ``generator`` back into its present state."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
+    if isinstance(generator, random.Random) or generator is random:
         return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+    return partial(generator.set_state, generator.get_state())  # type: ignore[arg-type]
 
 
-def _seed(generator: Any, seed: int) -> None:
+def _seed(generator: Generator | ModuleType, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, torch.Generator):
@@ -32,7 +33,7 @@ def _seed(generator: Any, seed: int) -> None:
 
 @contextmanager
 def borrowed_randomness(
-    seed: int | None = None, device: torch.device | None = None, private: Iterable[Any] = ()
+    seed: int | None = None, device: torch.device | None = None, private: Iterable[Generator] = ()
 ) -> Iterator[None]:
     """Put torch's, numpy's and Python's generators back afterwards, with the device's and any ``private`` ones.
 

@@ -23,4 +23,4 @@ def reshard(*models: object) -> None:
 def _fully_sharded(model: object) -> list[nn.Module]:
     if not (isinstance(model, nn.Module) and distributed.is_available() and distributed.is_initialized()):
         return []
-    return [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
+    return [module for module in model.modules() if hasattr(type(module), "set_reshard_after_backward")]

@@ -11,7 +11,7 @@ import random
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -21,7 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.core.randomness import GENERATOR_TYPES, restorer
+from lfp_lightning.core.internals import BUFFERS, FORWARD_HOOKS, PARAMETERS, SUBMODULES, TRAINER
+from lfp_lightning.core.randomness import GENERATOR_TYPES, Generator, restorer
 from lfp_lightning.core.structures import ATOMS
 
 _DEPTH = 6
@@ -35,15 +36,14 @@ _THREADING = (type(threading.Lock()), type(threading.RLock()), threading.Conditi
 _LEFT_ALONE = {"Trainer", "Callback", "Logger", "TorchFunctionMode", "FSDPState"}
 _SHARED_STATE = (list, dict, set, deque, Tensor, np.ndarray, *GENERATOR_TYPES, *_STREAMS)
 _CALLS = ("__call__", "__getitem__", "__getitems__")
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_trainer"})
+_MODULE_INTERNALS = frozenset({*vars(nn.Module()), TRAINER.name})
 
 
 @cache
-def _method_for(kind: type) -> Callable[["Snapshot", Any], Iterable[Any]] | None:
+def _method_for(kind: type) -> Callable[["Snapshot", Any], Iterable[object]] | None:
     if issubclass(kind, ModuleType | random.SystemRandom) or _LEFT_ALONE & {c.__name__ for c in kind.__mro__}:
         return None
-    methods: list[tuple[Any, Any]] = [
+    methods: list[tuple[Any, Callable]] = [
         (type, Snapshot._class),
         (Tensor, Snapshot._tensor),
         (nn.Module, Snapshot._module),
@@ -94,16 +94,16 @@ class Snapshot:
         containers: The dicts and lists, among them each object's ``__dict__``.
     """
 
-    def __init__(self, *roots: Any, hooks: bool = True) -> None:
+    def __init__(self, *roots: object, hooks: bool = True) -> None:
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
-        self.generators: list[Any] = []
-        self.streams: list[Any] = []
+        self.generators: list[Generator] = []
+        self.streams: list[object] = []
         self._dicts: list[tuple[dict, dict]] = []
-        self._collections: list[tuple[Any, list]] = []
+        self._collections: list[tuple[list | set | deque, list]] = []
         self._restorers: list[Callable[[], object]] = []
         # Globals and class attributes, one by one: the namespace, the way to write to it, the name and the value.
-        self._variables: list[tuple[Mapping[str, Any], Callable[[str, Any], None], str, Any]] = []
+        self._variables: list[tuple[Mapping[str, object], Callable[[str, object], None], str, object]] = []
         self._hooks = hooks
         seen: set[int] = set()
         waiting = deque((root, 0) for root in roots)
@@ -121,7 +121,7 @@ class Snapshot:
         """Whether using the roots may take items from an iterator or a queue."""
         return any(not isinstance(stream, io.IOBase) for stream in self.streams)
 
-    def substitute(self, replacements: dict[int, Any]) -> None:
+    def substitute(self, replacements: Mapping[int, object]) -> None:
         """Put ``replacements[id(item)]`` wherever a dict or list held ``item``, under each of its names."""
         for mapping, saved in self._dicts if replacements else ():
             if not replacements.keys().isdisjoint(map(id, saved.values())):
@@ -152,52 +152,52 @@ class Snapshot:
         for restore in self._restorers:
             restore()
 
-    def _tensor(self, tensor: Tensor) -> Iterable[Any]:
+    def _tensor(self, tensor: Tensor) -> Iterable[object]:
         self.tensors.append(tensor)
         return ()
 
-    def _module(self, module: nn.Module) -> Iterable[Any]:
+    def _module(self, module: nn.Module) -> Iterable[object]:
         self.modules.append(module)
         state = vars(module)
         self._dicts.append((state, dict(state)))
         parts = [state[name] for name in state.keys() - _MODULE_INTERNALS if type(state[name]) not in ATOMS]
-        for name in _REGISTRIES:
-            registry = state[name]
+        for kind in (PARAMETERS, BUFFERS, SUBMODULES):
+            registry = kind.of(module)
             if isinstance(registry, dict):  # a scripted module's are views of its compiled object
                 self._dicts.append((registry, dict(registry)))
             parts += registry.values()
         parts += type(module).__mro__
         if self._hooks:
-            parts += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+            parts += [hook for kind in FORWARD_HOOKS for hook in kind.of(module).values()]
         return parts
 
-    def _dict(self, mapping: dict) -> Iterable[Any]:
+    def _dict(self, mapping: dict) -> Iterable[object]:
         self._dicts.append((mapping, dict(mapping)))
         return mapping.values() if len(mapping) <= _LONGEST_SEARCHED else ()
 
-    def _collection(self, collection: Any) -> Iterable[Any]:
+    def _collection(self, collection: list | set | deque) -> Iterable[object]:
         items = list(collection)
         self._collections.append((collection, items))
         return items if len(items) <= _LONGEST_SEARCHED else ()
 
-    def _array(self, array: np.ndarray) -> Iterable[Any]:
+    def _array(self, array: np.ndarray) -> Iterable[object]:
         if array.size <= _LARGEST_COPIED_ARRAY and array.flags.writeable:
             self._restorers.append(partial(np.copyto, array, array.copy()))
         return ()
 
-    def _generator(self, generator: Any) -> Iterable[Any]:
+    def _generator(self, generator: Generator) -> Iterable[object]:
         self.generators.append(generator)
         self._restorers.append(restorer(generator))
         return ()
 
-    def _stream(self, stream: Any) -> Iterable[Any]:
+    def _stream(self, stream: object) -> Iterable[object]:
         self.streams.append(stream)
         return ()
 
-    def _function(self, function: FunctionType) -> Iterable[Any]:
+    def _function(self, function: FunctionType) -> Iterable[object]:
         if str(function.__module__).partition(".")[0] in ("torch", "lfp_lightning", "wandb"):
             return ()
-        parts: list[Any] = list(function.__closure__ or ())
+        parts: list[object] = list(function.__closure__ or ())
         namespace = function.__globals__
         for name, is_set in _globals_of(function.__code__).items():
             value = namespace.get(name)
@@ -210,7 +210,7 @@ class Snapshot:
                 parts.append(value)
         return parts
 
-    def _class(self, kind: type) -> Iterable[Any]:
+    def _class(self, kind: type) -> Iterable[object]:
         if not _is_users(kind.__module__):
             return ()
         members = {name: value for name, value in vars(kind).items() if name[:2] != "__" or name in _CALLS}
@@ -219,7 +219,7 @@ class Snapshot:
                 self._variables.append((vars(kind), partial(setattr, kind), name, value))
         return [value for value in members.values() if isinstance(value, (FunctionType, *_SHARED_STATE))]
 
-    def _cell(self, cell: CellType) -> Iterable[Any]:
+    def _cell(self, cell: CellType) -> Iterable[object]:
         try:
             contents = cell.cell_contents
         except ValueError:  # a variable that has no value yet
@@ -227,7 +227,7 @@ class Snapshot:
         self._restorers.append(partial(setattr, cell, "cell_contents", contents))
         return [contents]
 
-    def _object(self, item: Any) -> Iterable[Any]:
+    def _object(self, item: object) -> Iterable[object]:
         state = getattr(item, "__dict__", None)
         if not isinstance(state, dict) or any(isinstance(value, _THREADING) for value in state.values()):
             return ()
@@ -235,5 +235,5 @@ class Snapshot:
         return [item.param_groups] if isinstance(item, torch.optim.Optimizer) else [*state.values(), type(item)]
 
 
-def _identical(one: Any, other: Any) -> bool:
+def _identical(one: Collection, other: Collection) -> bool:
     return len(one) == len(other) and all(map(is_, one, other))

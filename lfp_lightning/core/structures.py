@@ -3,17 +3,18 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
+T = TypeVar("T")
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _SHARED = (nn.Module, type, ModuleType, FunctionType, MethodType)
 _DEPTH = 8
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _parts(value: object) -> Iterable[object]:
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, list | tuple):
@@ -24,7 +25,7 @@ def _parts(value: Any) -> Iterable[Any]:
     return [item for part in (state if isinstance(state, tuple) else [state]) if part for item in part.values()]
 
 
-def _leaves(value: Any, found: dict[int, Any], depth: int = 0) -> dict[int, Any]:
+def _leaves(value: object, found: dict[int, object], depth: int = 0) -> dict[int, object]:
     if isinstance(value, (Tensor, *_SHARED)):
         found[id(value)] = value
     elif type(value) not in ATOMS and depth < _DEPTH:
@@ -33,12 +34,12 @@ def _leaves(value: Any, found: dict[int, Any], depth: int = 0) -> dict[int, Any]
     return found
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """Each tensor in ``value`` once, in a repeatable order. Modules are not looked into."""
     return [leaf for leaf in _leaves(value, {}).values() if isinstance(leaf, Tensor)]
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
     """A copy of ``value`` with ``function`` applied once to each tensor.
 
     >>> import torch
@@ -59,13 +60,13 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return rebuilt(value)
 
 
-def with_tensors(value: Any, replacements: Mapping[int, Tensor]) -> Any:
+def with_tensors(value: T, replacements: Mapping[int, Tensor]) -> T:
     """A fresh copy of ``value`` in which the tensors at these positions of :func:`tensors_in` are replaced."""
     by_identity = {id(tensor): replacements[at] for at, tensor in enumerate(tensors_in(value)) if at in replacements}
     return map_tensors(lambda tensor: by_identity[id(tensor)] if id(tensor) in by_identity else _fresh(tensor), value)
 
 
-def fresh(value: Any) -> Any:
+def fresh(value: T) -> T:
     """A copy that a training step may write into."""
     return map_tensors(_fresh, value)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lfp_lightning.core.errors import NotApplicableError
 
-Unpack = Callable[[Any], Any]
+Unpack = Callable[[Any], object]
 
 _INPUT_KEYS = ("x", "input", "inputs", "image", "images", "img", "pixel_values", "input_ids", "tokens", "features",
                "data", "coords", "coordinates")  # fmt: skip
@@ -17,7 +17,7 @@ _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 _OUTPUT_KEYS = ("logits", "output", "outputs", "out", "prediction", "predictions", "pred", "preds", "y_hat")
 
 
-def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+def _as_mapping(value: object) -> Mapping[object, object] | None:
     if isinstance(value, Mapping):
         return value
     if is_dataclass(value):
@@ -25,11 +25,11 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return value._asdict() if hasattr(value, "_asdict") else None
 
 
-def _tensors_named(mapping: Mapping[Any, Any], names: Sequence[str]) -> list[Tensor]:
+def _tensors_named(mapping: Mapping[object, object], names: Sequence[str]) -> list[Tensor]:
     return [value for key, value in mapping.items() if str(key).lower() in names and torch.is_tensor(value)]
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     mapping = _as_mapping(value)
     if mapping is not None:
         return f"a {type(value).__name__} with the fields {list(mapping)}"
@@ -38,7 +38,7 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def _infer_pair(batch: Any) -> tuple[Any, Any]:
+def _infer_pair(batch: object) -> tuple[object, object]:
     mapping = _as_mapping(batch)
     if mapping is not None:
         inputs, targets = _tensors_named(mapping, _INPUT_KEYS), _tensors_named(mapping, _TARGET_KEYS)
@@ -53,7 +53,7 @@ def _infer_pair(batch: Any) -> tuple[Any, Any]:
     return batch, None
 
 
-def split_batch(batch: Any, unpack: Unpack | None = None) -> tuple[Tensor, Tensor | None]:
+def split_batch(batch: object, unpack: Unpack | None = None) -> tuple[Tensor, Tensor | None]:
     """The inputs and targets of a batch; the targets are None where it has no labels.
 
     A tuple is read as ``(x, y, anything else)``, and a dict by its usual key names.
@@ -75,7 +75,7 @@ def split_batch(batch: Any, unpack: Unpack | None = None) -> tuple[Tensor, Tenso
     return x, y
 
 
-def output_tensor(output: Any) -> Tensor:
+def output_tensor(output: object) -> Tensor:
     """The prediction in what a model returned: a tensor, the only tensor in a structure, or the one so named."""
     if torch.is_tensor(output):
         return output

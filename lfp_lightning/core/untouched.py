@@ -4,12 +4,12 @@ import io
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NoReturn
 
-import torch
 from torch import nn
 
 from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.internals import BACKWARD_HOOKS, BUFFERS, FORWARD_HOOKS, unrecorded
 from lfp_lightning.core.sharding import reshard
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.write_guard import WriteGuard
@@ -22,7 +22,7 @@ _LARGEST_STATISTICS = 1 << 16
 class Silence:
     """Stands in for a logger or a file: every attribute and every call is itself."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Silence":
+    def __call__(self, *args: object, **kwargs: object) -> "Silence":
         return self
 
     def __getattr__(self, name: str) -> "Silence":
@@ -34,7 +34,7 @@ class Silence:
 class _Withheld:
     """Stands in for an iterator or a queue, whose items belong to the run."""
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise NotApplicableError(
             "The model takes items from an iterator or a queue of its own, which a reading must not use up. "
             "Serve them through the Trainer's data loader"
@@ -42,13 +42,13 @@ class _Withheld:
 
     __next__ = __iter__ = _refuse
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
         if name.startswith("__"):
             raise AttributeError(name)
         return self._refuse
 
 
-def _stand_in(stream: Any) -> Any:
+def _stand_in(stream: object) -> Silence | _Withheld:
     return Silence() if isinstance(stream, io.IOBase) and (stream.closed or stream.writable()) else _Withheld()
 
 
@@ -57,7 +57,7 @@ def _is_tracker(hook: Callable) -> bool:
 
 
 @contextmanager
-def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) -> Iterator[Snapshot]:
+def preserved(*roots: object, guard: WriteGuard | None = None, hooks: bool = True) -> Iterator[Snapshot]:
     """Undo afterwards whatever was done to ``roots``: to attributes, containers, tensors, gradients and generators.
 
     Inside, no parameter has a gradient, hooks on gradients are off, and so are those of experiment trackers.
@@ -67,15 +67,15 @@ def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) 
         guard: The mode that guards their tensors, if it has more to do than that.
         hooks: False leaves what forward hooks remember to an enclosing call, so that a caller's own hooks can report.
     """
-    with torch._C.DisableTorchFunction():  # an enclosing guard has no need to see this one's bookkeeping
+    with unrecorded():  # an enclosing guard has no need to see this one's bookkeeping
         reshard(*roots)
         snapshot, guard = Snapshot(*roots, hooks=hooks), guard or WriteGuard()
         guard.tensors = [*guard.tensors, *snapshot.tensors]
         weights = [tensor for tensor in snapshot.tensors if tensor.requires_grad and tensor.is_leaf]
         gradients = [weight.grad for weight in weights]
-        gradient_hooks = [(w._backward_hooks, dict(w._backward_hooks)) for w in weights if w._backward_hooks]
+        gradient_hooks = [(found, dict(found)) for found in map(BACKWARD_HOOKS[0].of, weights) if found]
     try:
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             for weight in weights:
                 weight.grad = None
             for registered, _ in gradient_hooks:
@@ -86,7 +86,7 @@ def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) 
         with guard:
             yield snapshot
     finally:
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             reshard(*roots)
             snapshot.restore()
             for weight, gradient in zip(weights, gradients, strict=True):
@@ -97,13 +97,11 @@ def preserved(*roots: Any, guard: WriteGuard | None = None, hooks: bool = True) 
 
 def _quieten(module: nn.Module, guard: WriteGuard) -> None:
     state = vars(module)
-    for name in ("_backward_hooks", "_backward_pre_hooks"):
-        if state[name]:
-            state[name] = OrderedDict()
-    for name in ("_forward_hooks", "_forward_pre_hooks"):
-        if state[name] and any(map(_is_tracker, state[name].values())):
-            state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not _is_tracker(hook))
-    for buffer in module._buffers.values():
+    state.update({kind.name: OrderedDict() for kind in BACKWARD_HOOKS if kind.of(module)})
+    for kind in FORWARD_HOOKS:
+        if (hooks := kind.of(module)) and any(map(_is_tracker, hooks.values())):
+            state[kind.name] = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_tracker(hook))
+    for buffer in BUFFERS.of(module).values():
         # The kernels of BatchNorm and its like update their statistics unannounced.
         if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_STATISTICS:
             guard.save(buffer)

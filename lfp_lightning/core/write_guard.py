@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from lfp_lightning.core.internals import IS_VIEW, unrecorded
 
 _IN_PLACE_OPERATORS = {
     f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
@@ -28,7 +29,7 @@ def keeping_graphs() -> Iterator[None]:
         _keeping_graphs.reset(token)
 
 
-def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _written(name: str, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """The tensor, or the list of them, that an operation writes into."""
     if (name[-1:] == "_" and name[:2] != "__") or name in _WRITERS or kwargs.get("inplace"):
         return args[0] if args else next(iter(kwargs.values()), None)
@@ -60,11 +61,13 @@ class WriteGuard(TorchFunctionMode):
         self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._headers: dict[int, tuple[Tensor, Tensor, bool, bool]] = {}
 
-    def run(self, func: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Callable, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """Carry out one operation."""
         return func(*args, **kwargs)
 
-    def __torch_function__(self, func: Callable, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
+    ) -> object:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name == "__get__":
@@ -80,7 +83,7 @@ class WriteGuard(TorchFunctionMode):
     @cached_property
     def _by_address(self) -> dict[int | None, list[Tensor]]:
         tensors = defaultdict(list)
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             for tensor in self.tensors:
                 tensors[_address(tensor)].append(tensor)
         return tensors
@@ -100,15 +103,15 @@ class WriteGuard(TorchFunctionMode):
             storage = tensor.untyped_storage()
             self._storages[address] = (storage, storage.clone())
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             for storage, saved in self._storages.values():
                 if storage.nbytes() != saved.nbytes():
                     storage.resize_(saved.nbytes())
                 storage.copy_(saved)
             for tensor, data, requires_grad, is_leaf in self._headers.values():
-                if is_leaf and not tensor.is_leaf and not tensor._is_view():
+                if is_leaf and not tensor.is_leaf and not IS_VIEW.of(tensor)():
                     tensor.detach_()  # or the run's next backward pass would go through the reading's graph
                 if tensor.is_leaf and _address(data) is not None:
                     tensor.data = data

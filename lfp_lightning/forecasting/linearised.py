@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.internals import NODE_OUTPUTS
 from lfp_lightning.core.structures import plain
 from lfp_lightning.forecasting import corrections
 from lfp_lightning.forecasting.curves import Curves, log_of
@@ -172,7 +173,7 @@ def _graph_size(loss: Tensor) -> int:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
             if not node.name().startswith(_FREE):
-                size += sum(math.prod(output.shape) for output in node._input_metadata)
+                size += sum(math.prod(output.shape) for output in NODE_OUTPUTS.of(node))
     return size
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.internals import unrecorded
 from lfp_lightning.core.structures import plain, tensors_in, with_tensors
 from lfp_lightning.observing import graph
 from lfp_lightning.observing.recording import Call, EndOfStep, Node, Recorder
@@ -184,7 +185,7 @@ class NetworkCall:
         if x.untyped_storage().data_ptr() == known.untyped_storage().data_ptr() and x.stride() == known.stride():
             start = (x.storage_offset() - known.storage_offset()) // known.stride(0)
             return slice(start, start + len(x))
-        with torch._C.DisableTorchFunction():  # a tape must not take the arguments for functions of the input
+        with unrecorded():  # a tape must not take the arguments for functions of the input
             given, known = (tensor.detach().reshape(len(tensor), -1).float() for tensor in (x, known.to(x.device)))
             distances = torch.cdist(given, known, compute_mode="donot_use_mm_for_euclid_dist")
             if len(given) == len(known) and (distances.diagonal() <= distances.amin(1)).float().mean() > 0.5:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lfp_lightning.core.internals import unrecorded
 from lfp_lightning.core.structures import fresh, tensors_in
 from lfp_lightning.core.write_guard import WriteGuard
 from lfp_lightning.observing.declaring import Link
@@ -135,7 +136,7 @@ class Recorder(StepGuard):
             vars(module)["forward"] = partial(self._call, name, module.forward)
 
     def _call(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             inputs = tensors_in((args, kwargs))
         first = len(self.operations)
         call = Call(name, None if self._open else fresh((args, kwargs)), inputs, range(first, sys.maxsize))
@@ -146,7 +147,7 @@ class Recorder(StepGuard):
         finally:
             self._open.pop()
         call.span = range(first, len(self.operations))
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             self.outputs.update(tensor.grad_fn for tensor in tensors_in(call.output))
         return call.output
 

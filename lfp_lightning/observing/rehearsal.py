@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lfp_lightning.core.internals import TRAINER, trainer_of
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.untouched import Silence, preserved
 from lfp_lightning.core.write_guard import WriteGuard
@@ -32,19 +33,19 @@ def _end_at_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
 
 def _silence(module: Any) -> None:
     """Nothing is logged, and under manual optimisation the step ends before any weight moves."""
-    silence, trainer = Silence(), module._trainer
+    silence, trainer = Silence(), trainer_of(module)
     vars(module).update(log=silence, log_dict=silence, print=silence, manual_backward=_end_at_backward)
     if trainer is not None and not isinstance(trainer, _Proxy):
         optimizers = module.optimizers()
         inert = [_Proxy(o, step=_end_step) for o in (optimizers if isinstance(optimizers, list) else [optimizers])]
         vars(module)["optimizers"] = lambda *_, **__: inert if isinstance(optimizers, list) else inert[0]
-        vars(module)["_trainer"] = _Proxy(trainer, logger=silence if trainer.loggers else None, loggers=[])
+        vars(module)[TRAINER.name] = _Proxy(trainer, logger=silence if trainer.loggers else None, loggers=[])
 
 
 @contextmanager
 def rehearsal(model: nn.Module, guard: WriteGuard | None = None, *, hooks: bool = True) -> Iterator[Snapshot]:
     """A context in which the module's steps and hooks log nothing, and after which all that they changed is undone."""
-    trainer = getattr(model, "_trainer", None)
+    trainer = trainer_of(model)
     run = [] if trainer is None else [*trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs)]
     with preserved(
         model, *run, getattr(trainer, "datamodule", None), guard=guard or StepGuard(model), hooks=hooks

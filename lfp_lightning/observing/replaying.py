@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.core.calling import device_of, overrides
 from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.internals import PARAMETERS, unrecorded
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import fresh
 from lfp_lightning.core.write_guard import keeping_graphs
@@ -43,11 +44,11 @@ def trainable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     def visit(module: nn.Module) -> bool:
         if module not in holds:
-            holds[module] = any(p is not None and p.requires_grad for p in module._parameters.values())
+            holds[module] = any(p is not None and p.requires_grad for p in PARAMETERS.of(module).values())
             holds[module] |= sum(visit(child) for child in module.children()) > 0
         return holds[module]
 
-    with torch._C.DisableTorchFunction():
+    with unrecorded():
         return [(name, module) for name, module in model.named_modules() if visit(module)]
 
 

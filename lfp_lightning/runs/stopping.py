@@ -19,6 +19,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 from torch.multiprocessing import ProcessExitedException
 
+from lfp_lightning.core.internals import SIGNALS, START_METHOD
 from lfp_lightning.runs.saving import Pace, save_checkpoint
 
 INTERRUPTED, TERMINATED, DIVERGED = 128 + signal.SIGINT, 128 + signal.SIGTERM, 3
@@ -82,7 +83,7 @@ class RunGuard(Callback):
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         self._since_look += 1
-        self._resumable = not trainer.fit_loop._should_accumulate()
+        self._resumable = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
         urgent = bool(self.code)
         if isinstance(loss, Tensor) and loss.numel() == 1:
             self._losses.append(loss.detach().reshape(()))
@@ -119,8 +120,8 @@ class RunGuard(Callback):
             for number in _SIGNALS:
                 if self._users_handlers[number] != signal.SIG_IGN:
                     signal.signal(number, self._on_signal)
-        if trainer.received_sigterm:
-            trainer._signal_connector.received_sigterm, self.code = False, TERMINATED
+        if trainer.received_sigterm and (connector := SIGNALS.find(trainer)):
+            connector.received_sigterm, self.code = False, TERMINATED
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.code == INTERRUPTED:
@@ -192,7 +193,7 @@ def _stops_of_workers(trainer: Trainer) -> Iterator[None]:
     """In the parent of spawned or forked workers: pass signals on to them, and raise their :class:`Stop` here."""
     launcher, parent = trainer.strategy.launcher, os.getpid()
     codes: list[int] = []
-    if not hasattr(launcher, "_start_method") or threading.current_thread() is not threading.main_thread():
+    if not START_METHOD.find(launcher) or threading.current_thread() is not threading.main_thread():
         yield
         return
 

@@ -69,7 +69,8 @@ def _logged_in() -> bool:
 
     if "prompt" in inspect.signature(wandb.login).parameters:
         return wandb.login(prompt=False, verify=False)
-    return bool(wandb.api.api_key) and not wandb.setup().settings._offline  # Older logins would ask for a key.
+    # Older logins would ask for a key.
+    return bool(wandb.api.api_key) and wandb.setup().settings.mode not in ("offline", "dryrun")
 
 
 def _optimizer_in_use(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import os
 import random
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -16,8 +15,9 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 from torch import multiprocessing
+
+from lfp_lightning.core.internals import COLLECT_RANKS, RUN_RANK
 
 
 def can_fork() -> bool:
@@ -30,7 +30,7 @@ def cpu_ddp() -> DDPStrategy:
     return DDPStrategy(start_method="fork") if can_fork() else FreshProcessDDP()
 
 
-def start_fresh(function: Callable[[int], Any], count: int, *arguments: Any) -> multiprocessing.ProcessContext:
+def start_fresh(function: Callable[..., object], count: int, *arguments: Any) -> multiprocessing.ProcessContext:
     """Call ``function(index, *arguments)`` in new processes that have this one's environment and random state.
 
     ``function`` goes by value, so it may be a closure. ``arguments`` are for what only multiprocessing can send.
@@ -64,22 +64,20 @@ class FreshProcessDDP(DDPStrategy):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{**options, "start_method": "spawn"})
 
-    def _configure_launcher(self) -> None:
-        self._launcher = _FreshLauncher(self)
+    @property
+    def launcher(self) -> Any:
+        if (launcher := super().launcher) is not None:
+            vars(launcher)["launch"] = self._launch
+        return launcher
 
-
-class _FreshLauncher(_MultiProcessingLauncher):
-    def launch(self, function: Callable, *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        assert trainer is not None and self._strategy.cluster_environment is not None
-        os.environ["MASTER_PORT"] = str(self._strategy.cluster_environment.main_port)
-        results = multiprocessing.get_context("spawn").SimpleQueue()
-        ranks = start_fresh(partial(self._work, trainer, function, args, kwargs), trainer.num_devices, results)
-        self.procs = ranks.processes
+    def _launch(self, function: Callable, *args: object, trainer: pl.Trainer, **kwargs: object) -> object:
+        assert self.cluster_environment is not None
+        os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
+        run, collect = RUN_RANK.of(self.launcher), COLLECT_RANKS.of(self.launcher)
+        queue = multiprocessing.get_context("spawn").SimpleQueue()
+        ranks = start_fresh(lambda at, out: run(at, trainer, function, args, kwargs, out), trainer.num_devices, queue)
+        self.launcher.procs = ranks.processes
         while not ranks.join():
             pass
-        output = results.get()
-        self._recover_results_in_main_process(output, trainer)
+        collect(output := queue.get(), trainer)
         return output.trainer_results
-
-    def _work(self, trainer: pl.Trainer, function: Callable, args: Any, kwargs: Any, index: int, results: Any) -> None:
-        self._wrapping_function(index, trainer, function, args, kwargs, results)

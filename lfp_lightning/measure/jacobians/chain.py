@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lfp_lightning.core.errors import UsageError
+from lfp_lightning.core.internals import FORWARD_HOOKS
 
 Layer = Callable[[Tensor], Any]
 
@@ -80,7 +81,7 @@ class Dense:
 
 
 def _is_altered(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+    return any(hooks.of(module) for hooks in FORWARD_HOOKS) or "forward" in vars(module)
 
 
 def as_dense(layer: Layer) -> Dense | None:

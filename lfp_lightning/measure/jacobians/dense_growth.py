@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lfp_lightning.core.devices import in_float64
+from lfp_lightning.core.internals import unrecorded
 from lfp_lightning.measure.jacobians.chain import Dense, LayerChain, as_dense
 from lfp_lightning.measure.jacobians.growth import Growth
 from lfp_lightning.measure.jacobians.jacobian import output_and_slope
@@ -29,7 +30,7 @@ def dense_top_growth(chain: LayerChain, block: Tensor, dtype: torch.dtype) -> Gr
     tensors = [state, *(tensor for layer in layers for tensor in (layer.weight, layer.bias) if tensor is not None)]
     # With plain tensors none of the user's code runs, so a write guard would only slow each operation.
     plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
-    with torch._C.DisableTorchFunction() if plain else nullcontext():
+    with unrecorded() if plain else nullcontext():
         return _follow(layers, state, tangent)
 
 

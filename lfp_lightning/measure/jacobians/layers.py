@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.internals import COMPILED
 from lfp_lightning.measure.jacobians.chain import WHOLE_MODEL, Dense, Layer, LayerChain, OffersLayers, weights_of
 from lfp_lightning.measure.jacobians.listed_layers import listed_chain
 from lfp_lightning.measure.jacobians.nudging import close, nudge, refuse_mixed_rows, row_axis, same_noise
@@ -160,7 +161,7 @@ def _weights(operations: list[Operation]) -> list[nn.Parameter]:
 
 
 def _common_module(parameter_names: list[str]) -> str:
-    paths = [[part for part in name.split(".")[:-1] if part != "_orig_mod"] for name in parameter_names]
+    paths = [[part for part in name.split(".")[:-1] if part != COMPILED.name] for name in parameter_names]
     common = []
     for parts in zip(*paths, strict=False):
         if len(set(parts)) > 1:

@@ -15,6 +15,7 @@ import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lfp_lightning.core.internals import BUFFERS, unrecorded
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.structures import map_tensors, tensors_in
@@ -132,7 +133,7 @@ class Pass(WriteGuard):
     def installed(self, model: nn.Module, snapshot: Snapshot, *, linear: bool = True) -> Iterator[None]:
         """Inside, ``model`` is its linearisation. Without ``linear`` it only has θ for weights, as its hooks need."""
         own = self._linearisation
-        with torch._C.DisableTorchFunction():
+        with unrecorded():
             self._snapshot = snapshot
             self._names = {id(parameter): name for name, parameter in model.named_parameters() if name in own.origin}
             self._plain: dict[int, Any] = {key: own.weights[name] for key, name in self._names.items()}
@@ -141,9 +142,7 @@ class Pass(WriteGuard):
                 for name, buffer in own.buffers.items()
                 if name.endswith("running_mean")
             }
-            owners: dict[str, Any] = {
-                name: model.get_submodule(name.rpartition(".")[0])._buffers for name in own.buffers
-            }
+            owners = {name: BUFFERS.of(model.get_submodule(name.rpartition(".")[0])) for name in own.buffers}
             snapshot.substitute(self._plain)
             for name, buffer in own.buffers.items():
                 owners[name][name.rpartition(".")[2]] = buffer
@@ -199,7 +198,7 @@ class Pass(WriteGuard):
         self._rules = (FAST_RULES if fast else EXACT_RULES) | {F.batch_norm: partial(self._batch_norm, fast)}
         self._level = ExitStack()
         self._level.enter_context(forward_ad.dual_level())
-        with torch._C.DisableTorchFunction(), torch.enable_grad():
+        with unrecorded(), torch.enable_grad():
             self._duals = {key: self._dual(own.weights[name], own.origin[name]) for key, name in self._names.items()}
 
     def _dual(self, weight: Tensor, origin: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import decomposition_table
+
+from lfp_lightning.core.internals import DECOMPOSITIONS
 
 
 def _stacked(fused: Callable, operation: Any, input: Tensor, *args: Any) -> Any:
@@ -17,7 +18,7 @@ def _stacked(fused: Callable, operation: Any, input: Tensor, *args: Any) -> Any:
     packed = isinstance(args[2], list | tuple)  # the weights, which batch sizes and a state then precede
     before, (state, weights, has_biases, depth, dropout, training, bidirectional) = args[:packed], args[packed:][:7]
     batch_first, ways, per_layer = not packed and args[7], 1 + bidirectional, len(weights) // depth
-    plain = decomposition_table[operation.data if packed else operation.input]
+    plain = DECOMPOSITIONS.of()[operation.data if packed else operation.input]
     input, ends = input.transpose(0, 1) if batch_first else input, []
     for layer in range(depth):
         rows = slice(layer * ways, (layer + 1) * ways)

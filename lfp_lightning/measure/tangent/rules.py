@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 
+from lfp_lightning.core.internals import WEIGHT_NORM
 from lfp_lightning.measure.tangent.recurrent import RECURRENT_RULES
 
 Pair = tuple[Any, Any]
@@ -121,7 +122,7 @@ def batch_norm(
 
 EXACT_RULES: dict[Callable, Callable] = {
     F.embedding: _dense_embedding,
-    torch._weight_norm: _weight_norm,
+    WEIGHT_NORM.find(torch): _weight_norm,
     **RECURRENT_RULES,
 }
 # Their tangents cannot be differentiated, and are missing from a derivative that the model takes itself.
