@@ -33,7 +33,7 @@ docs: .venv/.dev
 
 # make bench ARGS="lyapunov --device cuda"
 bench: .venv/.bench .venv-neural-tangents/.installed
-	$(BIN)/python -m scripts.benchmarks $(ARGS)
+	$(BIN)/python -m scripts.bench.cost $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -43,7 +43,7 @@ $(BIN)/pip:
 	touch $@
 
 # neural-tangents needs Python 3.11 and old releases of JAX and numpy, so it has an environment of its own.
-.venv-neural-tangents/.installed: scripts/benchmarks/neural-tangents.txt
+.venv-neural-tangents/.installed: scripts/bench/cost/neural-tangents.txt
 	python3.11 -m venv --clear .venv-neural-tangents
 	.venv-neural-tangents/bin/pip install -r $<
 	touch $@

@@ -1,6 +1,6 @@
 """From the curves of a fixed kernel to a forecast for a network whose kernel moves, and the interval around it.
 
-The constants were chosen on the tuning seeds of ``scripts/forecast_scores``. A change needs a new score on other seeds.
+The constants were chosen on the tuning seeds of ``scripts/bench/forecast``. A change needs a new score on other seeds.
 """
 
 import math

@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction, LyapunovExponents
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.models import TwoLayerNet
-from scripts.benchmarks.harness import Comparison, alternate, benchmark
+from scripts.bench.cost.harness import Comparison, alternate, benchmark
 
 READINGS = 5000
 

@@ -20,7 +20,7 @@ from lfp_lightning.cli import main as lfp
 from lfp_lightning.data import CIFAR10Data, SyntheticData
 from lfp_lightning.models import ConvNet, TwoLayerNet
 from lfp_lightning.runs.tracking import finish_wandb, start_wandb
-from scripts.benchmarks.harness import Comparison, alternate, benchmark, seconds
+from scripts.bench.cost.harness import Comparison, alternate, benchmark, seconds
 
 CIFAR_ROUNDS = 3
 UPDATES = 17_000

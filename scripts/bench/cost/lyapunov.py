@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.measure.jacobians.lyapunov import Method, lyapunov_exponents, random_block
 from lfp_lightning.models import DeepNarrowNet
-from scripts.benchmarks.harness import Comparison, alternate, benchmark
+from scripts.bench.cost.harness import Comparison, alternate, benchmark
 
 WIDTH, DEPTH, INPUTS = 64, 100, 256
 # Ten times the work may take ten times as long, and a fifth more for the caches that it outgrows.

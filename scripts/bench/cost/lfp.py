@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from lfp_lightning.measure.tangent.kernel import tangent_kernel
 from lfp_lightning.theory.descent import KernelDescent
 from lfp_lightning.theory.two_layer_kernel import TwoLayerKernel
-from scripts.benchmarks.harness import Comparison, alternate, benchmark, seconds
+from scripts.bench.cost.harness import Comparison, alternate, benchmark, seconds
 
-PEER_PYTHON = Path(__file__).parents[2] / ".venv-neural-tangents" / "bin" / "python"
+PEER_PYTHON = Path(__file__).parents[3] / ".venv-neural-tangents" / "bin" / "python"
 SCALES = (10.0, 10.0, 2.0)
 KERNEL = TwoLayerKernel(*SCALES)
 LR = 2e-4  # about 1 / λ_max for that kernel on every data set below

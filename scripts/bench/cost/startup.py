@@ -4,7 +4,7 @@ import subprocess
 import sys
 from functools import partial
 
-from scripts.benchmarks.harness import Comparison, alternate, benchmark
+from scripts.bench.cost.harness import Comparison, alternate, benchmark
 
 
 def _python(*arguments: str) -> None:

@@ -2,27 +2,37 @@
 
 import math
 import tempfile
-import time
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from pytorch_lightning import Callback
 
 from lfp_lightning.callbacks import Diagnostic, LFPPrediction, LyapunovExponents, diagnostics
-from scripts.benchmarks import workloads
-from scripts.benchmarks.harness import Comparison, benchmark, seconds
-from scripts.benchmarks.workloads import Workload
+from scripts.bench.cost.harness import Comparison, benchmark, seconds
+from scripts.bench.cost.stopwatch import Stopwatch
+from scripts.bench.problems import workloads
+from scripts.bench.problems.workloads import Workload
 
 EPOCH, EPOCHS = 50, 2
 ROUNDS = 3  # Two plain fits can differ by as much as the exponents cost.
 LONG_RUN_SECONDS = 180
 
 
-def _fit(workload: Workload, device: str, callbacks: list[Any], epochs: int = EPOCHS, steps: int = EPOCH) -> float:
+def timed_fit(
+    workload: Workload,
+    device: str,
+    callbacks: Sequence[Callback],
+    epochs: int = EPOCHS,
+    steps: int = EPOCH,
+    profiler: Stopwatch | None = None,
+) -> float:
+    """The seconds of a whole ``fit`` with ``steps`` in each epoch."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with tempfile.TemporaryDirectory() as folder:
         options = {"accelerator": device, "devices": 1, "max_epochs": epochs, "default_root_dir": folder, **quiet}
-        taken = seconds(partial(workload, options | {"callbacks": callbacks}, steps), device)
+        taken = seconds(
+            partial(workload, options | {"callbacks": list(callbacks), "profiler": profiler}, steps), device
+        )
     for callback in callbacks:
         if isinstance(callback, Diagnostic) and callback.failures:
             raise AssertionError(f"{callback.name} failed, so its time says nothing: {callback.failures[0]}")
@@ -30,9 +40,9 @@ def _fit(workload: Workload, device: str, callbacks: list[Any], epochs: int = EP
 
 
 def _single_callbacks(workload: Workload, name: str, device: str) -> list[Comparison]:
-    _fit(workload, device, [], 1, 10)
+    timed_fit(workload, device, [], 1, 10)
     rounds = [
-        [_fit(workload, device, callbacks) for callbacks in ([LFPPrediction()], [], [LyapunovExponents()])]
+        [timed_fit(workload, device, callbacks) for callbacks in ([LFPPrediction()], [], [LyapunovExponents()])]
         for _ in range(ROUNDS)
     ]
     twin, plain, exponents = map(list, zip(*rounds, strict=True))
@@ -62,50 +72,18 @@ def single_fno(device: str) -> list[Comparison]:
     return _single_callbacks(workloads.fno, "FNO", device)
 
 
-class _Stopwatch:
-    """Adds up the time in some callbacks' hooks and in the strategy's, where their set-up and last reading lie.
-
-    Two runs of three minutes differ by more than the 5% in question, so the callbacks are timed within one.
-    """
-
-    def __init__(self, callbacks: list[Any]) -> None:
-        self.seconds = 0.0
-        for callback in callbacks:
-            for name in (name for name in vars(Callback) if name.startswith("on_") or name == "setup"):
-                if getattr(type(callback), name) is not getattr(Callback, name):
-                    self._time(callback, name)
-
-    def _time(self, owner: Any, name: str) -> None:
-        method = getattr(owner, name)
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter()
-            try:
-                return method(*args, **kwargs)
-            finally:
-                self.seconds += time.perf_counter() - began
-
-        setattr(owner, name, timed)
-
-    def as_last_callback(self) -> Callback:
-        stopwatch = self
-
-        class TimeTheStrategy(Callback):
-            def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-                for name in ("on_train_batch_start", "on_train_end"):
-                    stopwatch._time(trainer.strategy, name)
-
-        return TimeTheStrategy()
+def epochs_of_a_long_run(workload: Workload, device: str) -> int:
+    """As many as take three minutes with no callbacks."""
+    timed_fit(workload, device, [], 1, 10)
+    short, long = (timed_fit(workload, device, [], 1, steps) for steps in (10, 10 + EPOCH))
+    return math.ceil(LONG_RUN_SECONDS / (long - short))
 
 
 def _recommended(workload: Workload, name: str, device: str) -> Comparison:
-    _fit(workload, device, [], 1, 10)
-    short, long = (_fit(workload, device, [], 1, steps) for steps in (10, 10 + EPOCH))
-    epochs = math.ceil(LONG_RUN_SECONDS / (long - short))
-    stopwatch = _Stopwatch(callbacks := diagnostics())
-    whole = _fit(workload, device, [*callbacks, stopwatch.as_last_callback()], epochs)
+    epochs, callbacks, stopwatch = epochs_of_a_long_run(workload, device), diagnostics(), Stopwatch()
+    whole = timed_fit(workload, device, callbacks, epochs, profiler=stopwatch)
     watching = [one for one in callbacks if isinstance(one, Diagnostic) and one.history]
-    readings = ", ".join(f"{one.name} {len(one.history)} in {one.options.budget.spent:.1f} s" for one in watching)
+    readings = ", ".join(f"{one.name} {len(one.history)}" for one in watching) + f" in {stopwatch.seconds:.1f} s"
     work = f"{name}, {epochs * EPOCH:,} steps, with diagnostics() and its report"
     beside = "the same run's time outside the callbacks"
     return Comparison(work, beside, [whole], [whole - stopwatch.seconds], at_most=1.05, extra={"readings": readings})

@@ -1,11 +1,42 @@
 """The planted faults. Each is a healthy recipe with one thing changed, by an amount that the seed draws."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import nn
 
-from scripts.diagnosis_benchmark.networks import NETWORKS
+from lfp_lightning.models import CoordinateNet
+from scripts.bench.networks import Apply, FilterNet, NBeats, at_resolution, convolutional, mlp, scaled_mlp
+
+LOOKBACK, HORIZON = 72, 48
+FAULTS = (
+    *("healthy", "still_learning", "not_learning", "unstable"),
+    *("too_smooth", "too_rough", "overfitting", "term_imbalance"),
+)
+
+# Each takes a scale. Those of the image networks are matched, so that one number means about the same bandwidth.
+# The last of each problem was not used to set the diagnosis's thresholds.
+NETWORKS: dict[str, dict[str, Callable[[float], nn.Module]]] = {
+    "image": {
+        "siren": lambda scale: CoordinateNet(scale=scale, hidden=[64, 64]).layers,
+        "fourier": lambda scale: CoordinateNet(kind="fourier", scale=scale / 12, hidden=[64, 64]).layers,
+        "filter": FilterNet,
+    },
+    "pinn": {
+        "tanh": lambda scale: scaled_mlp(scale, nn.Tanh),
+        "sine": lambda scale: scaled_mlp(scale, lambda: Apply(torch.sin)),
+    },
+    "series": {
+        "mlp": lambda scale: at_resolution(mlp([LOOKBACK, 128, 128, HORIZON], nn.ReLU), HORIZON, scale),
+        "backcast": lambda scale: at_resolution(NBeats(LOOKBACK, HORIZON, [96, 96], 2), HORIZON, scale),
+    },
+    "digits": {
+        "mlp": lambda scale: mlp([64, 128, 128, 10], nn.ReLU),
+        "conv": lambda scale: convolutional(),
+    },
+}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Timing a piece of work beside its peer, in one run.
 
 A benchmark is a function ``(device) -> Comparison`` marked with :func:`benchmark`. It checks that both sides give the
-same answer before it times them. ``python -m scripts.benchmarks`` runs each in a process of its own.
+same answer before it times them. ``python -m scripts.bench.cost`` runs each in a process of its own.
 """
 
 import resource

@@ -1,4 +1,4 @@
-"""Run the benchmarks and print their table: ``python -m scripts.benchmarks [NAME ...] [--device cuda]``."""
+"""Run the benchmarks and print their table: ``python -m scripts.bench.cost [NAME ...] [--device cuda]``."""
 
 import argparse
 import ast
@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts.benchmarks.harness import Comparison
+from scripts.bench.cost.harness import Comparison
 
 HERE = Path(__file__).parent
 COLUMNS = ("Work", "Beside", "Ratio (range)", "Ours, peer", "Target", "Peak memory", "Met", "Also")
@@ -31,7 +31,7 @@ def find_benchmarks() -> list[str]:
 
 def run_here(name: str, device: str, output: Path) -> None:
     module, function = name.split(".")
-    result = getattr(importlib.import_module(f"scripts.benchmarks.{module}"), function)(device)
+    result = getattr(importlib.import_module(f"scripts.bench.cost.{module}"), function)(device)
     rows = result if isinstance(result, list) else [result]
     output.write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
 
@@ -39,7 +39,7 @@ def run_here(name: str, device: str, output: Path) -> None:
 def run_apart(name: str, device: str) -> list[Comparison] | None:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "rows.json")
-        command = [sys.executable, "-m", "scripts.benchmarks", name, "--device", device, "--output", str(output)]
+        command = [sys.executable, "-m", "scripts.bench.cost", name, "--device", device, "--output", str(output)]
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
         if finished.returncode:
             print(f"{name} failed:\n{finished.stderr[-2000:]}", file=sys.stderr)

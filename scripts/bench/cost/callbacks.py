@@ -1,17 +1,19 @@
 """What a spectrum reading and a step of the twin cost. The images are random: their values do not affect speed."""
 
+import statistics
 import time
 from functools import partial
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from lfp_lightning.callbacks import FrequencySpectrum, LFPPrediction
 from lfp_lightning.measure.spectra.fourier import EvenFourierSum
 from lfp_lightning.models import ConvNet
-from scripts.benchmarks.harness import Comparison, alternate, benchmark, seconds
+from scripts.bench.cost.harness import Comparison, alternate, benchmark, seconds
+from scripts.bench.cost.stopwatch import Stopwatch
 
 BATCH_SIZE = 128
 
@@ -68,34 +70,39 @@ def twin_step(device: str) -> Comparison:
     return Comparison("One step of the linearised twin", "one step of the CIFAR-10 network", ours, peer, at_most=1.9)
 
 
-class _TimedReadings(FrequencySpectrum):
-    """Times each whole reading, from the hook to the history, and a bare forward pass right after it."""
+class _TimedReadings(Callback):
+    """Before each step, notes the spectrum's time since the last, and times a bare forward pass on its probe."""
 
-    def __init__(self, device: str, **options: Any) -> None:
-        super().__init__(every_n_steps=1, strict=True, **options)
+    def __init__(self, device: str, data: TensorDataset) -> None:
         self.device = device
+        self.x, self.y = (tensor.to(device) for tensor in data.tensors)
+        self.spectrum = FrequencySpectrum(every_n_steps=1, probe_size=len(data), strict=True)
+        self.stopwatch = Stopwatch(leave_out=_TimedReadings)
         self.readings: list[float] = []
         self.forwards: list[float] = []
 
-    def prepare(self, model: Any, probe: Any) -> None:
-        self.set_up = seconds(partial(super().prepare, model, probe), self.device)
-        self.x, self.y = probe.x, probe.y
+    @property
+    def set_up(self) -> float:
+        """The first step's time also holds the readings at steps 0 and 1."""
+        return self.readings[0] - 2 * statistics.median(self.readings[1:])
 
-    def on_train_batch_end(self, trainer: Trainer, model: Any, *arguments: Any) -> None:
-        self.readings.append(seconds(partial(super().on_train_batch_end, trainer, model, *arguments), self.device))
+    def on_train_batch_start(self, trainer: Trainer, model: LightningModule, *_: object) -> None:
+        if not trainer.global_step:
+            return
+        self.readings.append(self.stopwatch.seconds - sum(self.readings))
         outputs: list[torch.Tensor] = []
         with torch.no_grad():  # in chunks, which on a CPU is faster than all at once
             self.forwards.append(seconds(lambda: outputs.extend(map(model, self.x.split(BATCH_SIZE))), self.device))
         residual = torch.cat(outputs).softmax(1) - torch.nn.functional.one_hot(self.y, 10)
         spread = torch.nn.functional.one_hot(self.y, 10).float().var(0, correction=0).sum().sqrt()
         torch.testing.assert_close(
-            self.history[-1]["mean_error"], float(residual.mean(0).norm() / spread), rtol=1e-3, atol=0
+            self.spectrum.history[-1]["mean_error"], float(residual.mean(0).norm() / spread), rtol=1e-3, atol=0
         )
 
 
 def _readings(device: str, probe_size: int) -> _TimedReadings:
-    timed = _TimedReadings(device, probe_size=probe_size)
-    _fit(device, [timed], _images(probe_size), max_steps=8)
+    timed = _TimedReadings(device, data := _images(probe_size))
+    _fit(device, [timed, timed.spectrum], data, max_steps=9, profiler=timed.stopwatch)
     return timed
 
 
@@ -103,7 +110,7 @@ def _readings(device: str, probe_size: int) -> _TimedReadings:
 def spectrum_reading(device: str) -> Comparison:
     timed = _readings(device, 2048)
     work, extra = "One spectrum reading on 2,048 images", {"set-up": f"{timed.set_up:.1f} s"}
-    return Comparison(work, "the bare forward pass", timed.readings[1:], timed.forwards[1:], at_most=1.3, extra=extra)
+    return Comparison(work, "the bare forward pass", timed.readings[1:], timed.forwards[1:], at_most=1.15, extra=extra)
 
 
 @benchmark

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from lfp_lightning.simplicity import all_inputs, random_trees, truth_table
-from scripts.benchmarks.harness import Comparison, alternate, benchmark
+from scripts.bench.cost.harness import Comparison, alternate, benchmark
 
 VARIABLES, SIZE, COUNT = 6, 30, 50_000
 

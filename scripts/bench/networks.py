@@ -1,4 +1,4 @@
-"""The networks on which the forecast is scored, each a plain module of a few lines."""
+"""The benchmarks' networks, each a plain module of a few lines."""
 
 import math
 from collections.abc import Callable
@@ -79,10 +79,10 @@ def coordinate_network(family: str, inputs: int, outputs: int, width: int, depth
 class NBeats(nn.Module):
     """Generic N-BEATS: each block subtracts what it explains of the past, and adds its part of the future."""
 
-    def __init__(self, past: int, future: int, width: int, blocks: int) -> None:
+    def __init__(self, past: int, future: int, hidden: list[int], blocks: int) -> None:
         super().__init__()
         self.sizes = [past, future]
-        self.blocks = nn.ModuleList(mlp([past, width, width, width, past + future], nn.ReLU) for _ in range(blocks))
+        self.blocks = nn.ModuleList(mlp([past, *hidden, past + future], nn.ReLU) for _ in range(blocks))
 
     def forward(self, x: Tensor) -> Tensor:
         parts = []
@@ -91,3 +91,44 @@ class NBeats(nn.Module):
             x = x - explained
             parts.append(part)
         return torch.stack(parts).sum(0)
+
+
+def scaled_mlp(scale: float, activation: Callable[[], nn.Module]) -> nn.Sequential:
+    """From one input, with the first layer's weights and biases uniform on ±``scale``."""
+    network = mlp([1, 32, 32, 1], activation)
+    for weights in network[0].parameters():
+        nn.init.uniform_(weights, -scale, scale)
+    return network
+
+
+class FilterNet(nn.Module):
+    """A multiplicative filter network: each layer is multiplied by sines of the input, of frequency up to ``scale``."""
+
+    def __init__(self, scale: float, width: int = 64) -> None:
+        super().__init__()
+        self.filters = nn.ModuleList(nn.Linear(2, width) for _ in range(3))
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(2))
+        self.head = nn.Linear(width, 1)
+        for name, weights in self.filters.named_parameters():
+            bound = scale / 3 if name.endswith("weight") else math.pi
+            nn.init.uniform_(weights, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.filters[0](x).sin()
+        for layer, wave in zip(self.layers, self.filters[1:], strict=True):
+            hidden = layer(hidden) * wave(x).sin()
+        return self.head(hidden)
+
+
+def at_resolution(network: nn.Module, horizon: int, share: float) -> nn.Module:
+    """The network with its forecast averaged down to ``share`` of its steps, and interpolated back up."""
+    if share >= 1:
+        return network
+    coarse = [nn.AdaptiveAvgPool1d(round(share * horizon)), nn.Upsample(horizon, mode="linear")]
+    return nn.Sequential(network, nn.Unflatten(1, (1, horizon)), *coarse, nn.Flatten())
+
+
+def convolutional() -> nn.Sequential:
+    """From 8 × 8 pixels in a row to ten classes."""
+    stem = [nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*stem, mlp([16 * 36, 64, 10], nn.ReLU))

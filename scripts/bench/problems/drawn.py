@@ -1,12 +1,10 @@
-"""The training runs on which the forecast is scored. Everything about a run follows from its kind and its seed.
+"""Problems drawn at random, on which the forecast is scored. All about one follows from its kind and its seed.
 
 Seeds below ``FIRST_NEW_SEED`` chose the constants. The others have other photographs and two more families of network.
 """
 
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,42 +14,14 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from scripts.forecast_scores.networks import NEW_FAMILIES, TUNED_FAMILIES, NBeats, coordinate_network
+from lfp_lightning.data import CIFAR10Data
+from lfp_lightning.models import ConvNet
+from scripts.bench.networks import NEW_FAMILIES, TUNED_FAMILIES, NBeats, coordinate_network
+from scripts.bench.problem import Problem, cross_entropy, curvature
 
 FIRST_NEW_SEED = 1000
 TUNED_PHOTOGRAPHS = ("astronaut.png", "camera.png", "coffee.png", "brick.png", "ihc.png")
 NEW_PHOTOGRAPHS = ("chelsea.png", "motorcycle_left.png", "coins.png", "rocket.jpg")
-
-Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
-
-
-def squared_error(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.mse_loss(network(x), y)
-
-
-@dataclass
-class Problem:
-    """A network, its data and how it is trained. ``batch_size`` None is the full batch."""
-
-    family: str
-    network: nn.Module
-    x: Tensor
-    y: Tensor
-    lr: float
-    steps: int
-    batch_size: int | None = None
-    optimizer: str = "Adam"
-    schedule: str = "constant"
-    loss: Loss = squared_error
-
-    def configure(self) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler | None]:
-        options = {"Adam": {}, "AdamW": {"weight_decay": 0.05}, "SGD": {"momentum": 0.9}}[self.optimizer]
-        optimizer = getattr(torch.optim, self.optimizer)(self.network.parameters(), lr=self.lr, **options)
-        if self.schedule == "cosine":
-            return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
-        if self.schedule == "warm-up":
-            return optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=150)
-        return optimizer, None
 
 
 def _seeded(seed: int) -> random.Random:
@@ -96,7 +66,7 @@ def small(seed: int) -> Problem:
     lr = _log_uniform(draw, 3e-3, 2e-2) if optimizer == "SGD" else _log_uniform(draw, 3e-4, 5e-3)
     batch_size = draw.choice([None, None, len(x) // 4])
     schedule = draw.choice(["constant", "constant", "constant", "cosine", "cosine", "warm-up"])
-    return Problem(family, network, x, y, lr, 4400, batch_size, optimizer, schedule)
+    return Problem(family, network, (x, y), lr, 4400, batch_size, optimizer, schedule)
 
 
 def photograph(seed: int) -> Problem:
@@ -106,15 +76,14 @@ def photograph(seed: int) -> Problem:
     family = ("siren", "fourier-relu", "positional")[seed % 3]
     network = coordinate_network(family, 2, 3, 2 * side, 3, _log_uniform(draw, side / 5, side / 2))
     x, y = _grid(side, 2), _picture(seed, draw, side, "RGB")
-    return Problem(family, network, x, y, _log_uniform(draw, 5e-4, 3e-3), 880, len(x) // 16)
+    return Problem(family, network, (x, y), _log_uniform(draw, 5e-4, 3e-3), 880, len(x) // 16)
 
 
 def _poisson(network: nn.Module, x: Tensor, forcing: Tensor) -> Tensor:
     x = x.clone().requires_grad_()
-    (slope,) = torch.autograd.grad(network(x).sum(), x, create_graph=True)
-    (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+    equation = F.mse_loss(curvature(network, x), forcing)
     ends = network(x.new_tensor([[-1.0], [1.0]]))
-    return F.mse_loss(curvature, forcing) + 100 * F.mse_loss(ends, torch.zeros_like(ends))
+    return equation + 100 * F.mse_loss(ends, torch.zeros_like(ends))
 
 
 def pinn(seed: int) -> Problem:
@@ -124,7 +93,7 @@ def pinn(seed: int) -> Problem:
     cycles = [draw.randrange(2**octave, 2 ** (octave + 1)) for octave in draw.sample(range(5), 3)]
     forcing = torch.stack([draw.uniform(5, 15) * (math.pi * k * x).sin() for k in cycles]).sum(0)
     network = coordinate_network(family, 1, 1, draw.choice([32, 48]), 2, _log_uniform(draw, 3, 12))
-    return Problem(family, network, x, forcing, _log_uniform(draw, 5e-4, 5e-3), 1760, loss=_poisson)
+    return Problem(family, network, (x, forcing), _log_uniform(draw, 5e-4, 5e-3), 1760, loss=_poisson)
 
 
 def series(seed: int) -> Problem:
@@ -136,12 +105,8 @@ def series(seed: int) -> Problem:
         drift = 1 + 0.5 * (time / draw.uniform(40, 200)).sin()
         values += strength * draw.uniform(0.5, 1.5) * drift * (2 * math.pi * time / period / draw.uniform(1, 1.2)).sin()
     x, y = values.unfold(0, 144, 1).split([96, 48], dim=1)
-    network = NBeats(96, 48, draw.choice([32, 64]), draw.choice([2, 3]))
-    return Problem("n-beats", network, x.contiguous(), y.contiguous(), _log_uniform(draw, 1e-4, 1e-3), 1760, 32)
-
-
-def _cross_entropy(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy(network(x), y)
+    network = NBeats(96, 48, [draw.choice([32, 64])] * 3, draw.choice([2, 3]))
+    return Problem("n-beats", network, (x.contiguous(), y.contiguous()), _log_uniform(draw, 1e-4, 1e-3), 1760, 32)
 
 
 def classifier(seed: int) -> Problem:
@@ -151,18 +116,15 @@ def classifier(seed: int) -> Problem:
     waves = (x @ torch.randn(2, 12) * torch.logspace(0, 1, 12) + 6 * torch.rand(12)).sin()
     y = (waves @ torch.randn(12, 3)).argmax(1)
     network = coordinate_network(family, 2, 3, draw.choice([32, 64]), 2, _log_uniform(draw, 6, 20))
-    return Problem(family, network, x, y, _log_uniform(draw, 5e-4, 5e-3), 1760, loss=_cross_entropy)
+    return Problem(family, network, (x, y), _log_uniform(draw, 5e-4, 5e-3), 1760, loss=cross_entropy)
 
 
 def cifar10(seed: int, root: Path) -> Problem:
     """The ConvNet of the CIFAR-10 preset on 10,000 images, with half its channels and batch unless the seed is new."""
-    from lfp_lightning.data import CIFAR10Data
-    from lfp_lightning.models import ConvNet
-
     draw = _seeded(seed)
     data = CIFAR10Data(root, n_train=10_000, n_test=10)
     data.prepare_data()
     x, y = data.points("train")
     size = 2 if seed >= FIRST_NEW_SEED else 1
     network = ConvNet(out_features=10, task="classification", channels=[16 * size, 32 * size]).layers
-    return Problem("convnet", network, x, y, _log_uniform(draw, 5e-4, 2e-3), 880, 64 * size, loss=_cross_entropy)
+    return Problem("convnet", network, (x, y), _log_uniform(draw, 5e-4, 2e-3), 880, 64 * size, loss=cross_entropy)
