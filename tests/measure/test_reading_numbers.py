@@ -1,10 +1,11 @@
-"""The numbers of a spectrum's reading, and their units, against closed forms."""
+"""The numbers of a reading, and their units, against closed forms."""
 
 import math
 
 import pytest
 import torch
 
+from lfp_lightning.measure import Bands, LyapunovSpectrum, learning_times
 from lfp_lightning.measure.spectra.term_errors import TermErrors, resolved_frequency
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.record import Record
@@ -81,3 +82,72 @@ def test_a_frequency_is_named_in_each_unit():
     assert Unit("period", 48.0).span(0.0, 2 * math.pi) == "periods of 2 to 48 steps"
     assert Unit("degree").labels([0.5, 1.5, 4.5]) == ["degree 1", "degrees 2 to 4"]
     assert Unit("degree").up_to(2.5) == "up to degree 2"
+    assert Unit("cycles", 2 * math.pi).span(9.96, 1234.0) == "10 to 1,234 cycles per image"
+
+
+def test_a_frequency_that_is_there_at_the_first_reading_has_no_step_before():
+    assert learning_times([5, 9], torch.tensor([[0.1, 0.5], [0.5, 0.1]], dtype=torch.float64)) == [(None, 5), (5, 9)]
+
+
+def test_boolean_bands_are_named_by_their_degree():
+    corners = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3)
+    bands = Bands(corners, 2 * corners[:, 0] + corners.prod(1))
+    named = dict(zip(bands.unit.labels(bands.edges.tolist()), bands.shares.tolist(), strict=True))
+    assert named == pytest.approx({"degree 1": 0.8, "degree 2": 0, "degree 3": 0.2})
+
+
+def test_points_beyond_the_box_of_the_first_get_a_box_of_their_own():
+    def sample(low, high):
+        x = low + (high - low) * torch.rand(400, 1, generator=torch.Generator().manual_seed(0))
+        return x, (20 * x).sin()
+
+    first = Bands(*sample(10, 12))
+    for low, high, length in ((10.5, 11.5, 2), (10, 13, 3), (9, 12, 3)):
+        assert Bands(*sample(low, high), like=first).box.lengths.item() == pytest.approx(length, rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["scattered", "filter", "walsh", "none"])
+def test_an_offset_where_the_mask_counts_is_all_trend(method):
+    generator = torch.Generator().manual_seed(0)
+    x, mask = torch.rand(200, 6, generator=generator), torch.rand(200, 2, generator=generator) < 0.7
+    target = (9 * x[:, :2]).sin()
+    bands = Bands({"scattered": x[:, :1], "filter": x, "walsh": x.round(), "none": None}[method], target, mask)
+    squares = sum((one[kept] - one[kept].mean()).square().sum() for one, kept in zip(target.T, mask.T, strict=True))
+    assert bands.method == method and (bands.sizes(torch.ones(200, 2)) < 1e-5).all()
+    assert bands.trend_error(torch.ones(200, 2)).item() == pytest.approx(math.sqrt(mask.sum() / squares), rel=1e-5)
+
+
+def test_each_answer_of_yes_or_no_counts_towards_the_accuracy():
+    labels = torch.tensor([[1.0, 1], [0, 1], [0, 1], [0, 0]])
+    errors = TermErrors(None, labels, 0 * labels, class_axis=1)
+    assert errors(torch.tensor([[0.6, 0.4], [0.4, 0.9], [0.1, 0.6], [0.7, 0.6]]))["accuracy"] == 5 / 8
+    assert (errors.context["chance_error"], errors.context["points"]) == (2 / 8, 4)
+
+
+def test_a_segmentation_is_read_along_its_image_and_judged_against_its_commonest_class():
+    labels = (torch.arange(8) < 2).long().expand(2, 8, 8)
+    target = torch.eye(2)[labels].movedim(-1, 1)
+    context = TermErrors(None, target, 0 * target, class_axis=1).context
+    assert [context[key] for key in ("axes", "chance_error", "points", "coordinates")] == [(2, 3), 0.25, 128, False]
+
+
+def test_a_prediction_varies_from_sample_to_sample_or_else_from_point_to_point():
+    series = LINE.T.cos() * 2**0.5
+    assert TermErrors(None, series.repeat(4, 1), 0 * series.repeat(4, 1), axes=1)(series.repeat(4, 1))["variation"] == 0
+    image = series.view(1, 8, 8, 1)
+    assert TermErrors(None, image, 0 * image, axes=(1, 2))(3 * image)["variation"] == pytest.approx(3)
+
+
+def test_held_out_pixels_are_scored_against_the_range_of_the_training_ones():
+    whole, bright = TermErrors(PIXELS, 2 * SHADES - 1, 0 * SHADES), SHADES[:, 0] > 0.5
+    target = 2 * SHADES[bright] - 1  # On its own, this would pass for a range of 0 to 1.
+    assert TermErrors(PIXELS[bright], target, 0 * target, like=whole)(target + 0.02)["psnr"] == pytest.approx(40)
+
+
+@pytest.mark.parametrize(
+    ("tops", "regime"),
+    [([0.3], "chaotic"), ([-0.009], "critical"), ([0.1, 0.28], "chaotic"), ([0.1, 0.32], "critical")],
+)
+def test_a_regime_needs_two_standard_errors_where_there_are_any(tops, regime):
+    exponents = torch.tensor(tops)[:, None]  # Of two inputs, the standard error is half their difference.
+    assert LyapunovSpectrum("qr", exponents, exponents, torch.ones(len(tops), dtype=torch.bool)).regime == regime

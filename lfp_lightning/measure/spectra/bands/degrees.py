@@ -24,7 +24,7 @@ class DegreeSplitter(Splitter):
         self._leak = max(float(repeats.double().square().sum()) - 0.5**dimension, 0.0)
 
     def __call__(self, signals: Tensor, mask: Tensor | None = None) -> Energies:
-        centred, mean = centre(signals, mask)
+        centred, _ = centre(signals, mask)
         leak = self._leak * centred.square().mean(1, keepdim=True)
         bands = (self._basis.energies(centred.T).T - leak * self._sets) / (1 - self._leak)
-        return Energies(bands, leak * (2 * self._sets).sqrt(), mean.square())
+        return Energies(bands, leak * (2 * self._sets).sqrt(), (signals - centred).square().mean(1))

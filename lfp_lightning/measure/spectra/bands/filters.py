@@ -42,7 +42,7 @@ class FilterSplitter(Splitter):
 
     def __call__(self, signals: Tensor, mask: Tensor | None = None) -> Energies:
         mask = None if mask is None else mask[:, self._rows]
-        centred, mean = centre(signals[:, self._rows], mask)
+        centred, _ = centre(signals[:, self._rows], mask)
         bands = signals.new_zeros(len(signals), len(self.edges) - 1)
         coarser = torch.zeros_like(centred)
         for band, average in enumerate([*self._averages, None]):
@@ -50,4 +50,4 @@ class FilterSplitter(Splitter):
             if mask is not None and average is not None:
                 finer = finer / (mask @ average.T).clamp(min=1e-300) * mask
             bands[:, band], coarser = (finer - coarser).square().mean(1), finer
-        return Energies(bands, torch.zeros_like(bands), mean.square())
+        return Energies(bands, torch.zeros_like(bands), (signals[:, self._rows] - centred).square().mean(1))

@@ -80,4 +80,4 @@ class NoBands(Splitter):
         self.edges = torch.zeros(1, dtype=torch.float64)
 
     def __call__(self, signals: Tensor, mask: Tensor | None = None) -> Energies:
-        return Energies(signals[:, :0], signals[:, :0], centre(signals, mask)[1].square())
+        return Energies(signals[:, :0], signals[:, :0], (signals - centre(signals, mask)[0]).square().mean(1))
