@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lfp_lightning.record import Record
-from lfp_lightning.report import Run, describe, findings, summary, table
+from lfp_lightning.report import Run, describe, findings, summary, table, write_report
 from tests.report.records import lfp_record, lyapunov_record, plugin_record, spectrum_record
-from tests.report.written_out import settling, spectrum
+from tests.report.written_out import TERM, settling, spectrum
 
 
 def said(record, key):
@@ -192,3 +192,46 @@ def test_a_comparison_of_learning_times_needs_intervals_that_do_not_meet():
 def test_the_table_has_each_bands_error_under_its_middle_frequency():
     row = table(ending_with(band_error=[0.125, 0.25, 0.5, 0.75])).iloc[-1]
     assert [row[f"band_error_{middle}"] for middle in (1.4, 2.9, 5.7, 11)] == [0.125, 0.25, 0.5, 0.75]
+
+
+@pytest.mark.parametrize(
+    ("method", "drift", "widen"), [("lfp", 0.04, True), ("lfp", 0.06, False), ("linearized", 0.04, False)]
+)
+def test_only_the_formulas_gap_without_drift_is_put_down_to_width(method, drift, widen):
+    record = lfp_record(gap=lambda step: 0.2, drift=lambda step: drift)
+    record.context["method"] = method
+    assert said(record, "max_gap").advice.startswith("Widen") == widen
+
+
+@pytest.mark.parametrize(("share", "still"), [(0.04, True), (0.06, False)])
+def test_an_output_has_hardly_moved_within_a_twentieth_of_the_targets_spread(share, still):
+    record = lfp_record([0, 100])
+    record.context["fit_target"] = 10 * record.context["fit_target"]
+    record.history[1]["fit"] = share * record.context["fit_target"]
+    assert ("hardly moved, so its gap of 0.2%" in said(record, "max_gap").text) == still
+
+
+@pytest.mark.parametrize(("depth", "top"), [(4, "0.5"), (5, "0.5, chaotic")])
+def test_the_table_of_runs_names_a_regime_from_five_layers_on(depth, top):
+    runs = [Run(name, [lyapunov_record([0], top=lambda step: 0.5, depth=depth)]) for name in "ab"]
+    page = write_report(runs, "report.html").read_text(encoding="utf-8")
+    assert page.split("<table>")[1].split("</table>")[0].count(f">{top}<") == 2
+
+
+def test_a_lead_over_a_frequency_that_is_still_open_is_what_it_needs():
+    order = said(spectrum_record([0, 20, 50, 170]), "low_first_share")
+    assert order.text.endswith("frequency 5 needs at least 3 times as many steps as frequency 1.")
+
+
+def test_peaks_are_named_in_the_units_of_the_bands():
+    record = spectrum_record()
+    record.context |= {"frequencies_given": True, "terms": [TERM | {"unit": {"kind": "period", "length": 48.0}}]}
+    assert "period of 6.3 steps between steps 20 and 50" in said(record, "learned").text
+
+
+def test_a_frequency_that_was_there_from_the_start_leads_one_that_had_to_be_learned():
+    early, late = spectrum_record([0, 5000]), spectrum_record([0, 5000])
+    early.history[0]["error"] = early.history[1]["error"]
+    assert "learning frequency 5 (from the start, against between steps 0 and 5,000)" in (
+        words(Run("a", [early]), Run("b", [late]))
+    )

@@ -269,9 +269,8 @@ def scores(record: Spectra) -> Iterator[Score]:
     found = column(record, lambda r: r["error"])
     for peak in _peaks(record, found.steps, found.values) if found and _peaks_describe(record) else ():
         text = f"not by step {peak.before or 0:,}" if peak.at is None else when(peak.before, peak.at)
-        yield Score(
-            f"Learning {peak.name}{data}", text, ((peak.before or -1) + 1, np.inf if peak.at is None else peak.at)
-        )
+        steps = 0 if peak.before is None else peak.before + 1, np.inf if peak.at is None else peak.at
+        yield Score(f"Learning {peak.name}{data}", text, steps)
 
 
 def columns(record: Spectra, reading: SpectrumReading) -> dict[str, float]:
