@@ -8,6 +8,11 @@ from torch import nn
 
 from lfp_lightning.forecasting import corrections, scoring
 from lfp_lightning.forecasting.curves import Curves
+from lfp_lightning.forecasting.dynamics import LinearDynamics
+from lfp_lightning.forecasting.forecaster import Forecaster, KernelCurves
+from lfp_lightning.forecasting.gauss_newton import WhitenedTerm
+from lfp_lightning.forecasting.kernel import PreconditionedKernel
+from lfp_lightning.forecasting.rates import Rates, shared_rates
 from lfp_lightning.forecasting.update_rule import update_rule
 
 STEPS = torch.tensor([100, 200, 400, 1000])
@@ -73,3 +78,80 @@ def test_a_forecast_is_scored_at_each_horizon_within_the_errors_that_matter():
     assert len(scoring.misses([forecast], measured.up_to(400))) == 2
     interval = curves([0.8, 0.5, 0.1, 0.01], [1.0] * 4), curves([0.8, 0.6, 0.15, 0.015], [1.0] * 4)
     assert scoring.covered([interval], measured).tolist() == [False, False, True]
+
+
+def test_a_weight_that_is_not_moving_has_no_part_in_the_rule():
+    weight, frozen = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.Adam([{"params": [weight]}, {"params": [frozen], "lr": 0.0}])
+    (4 * weight[0] + frozen).backward()
+    optimizer.step()
+    (rule,) = update_rule(optimizer, [1.0, 0.0]).parameters
+    assert rule.scale.tolist() == pytest.approx([1 / 4, 0])
+
+
+def test_the_flow_under_weight_decay_is_that_of_ridge_regression():
+    generator = torch.Generator().manual_seed(0)
+    x, y, start = (torch.randn(shape, generator=generator).double() for shape in ((5, 8), (5,), (8,)))
+    weight = nn.Parameter(start.clone())
+    output = x @ weight
+    term = WhitenedTerm(output, output - y, output - y)
+    rule = update_rule(torch.optim.SGD([weight], weight_decay=0.3), [1.0])
+    dynamics, time = LinearDynamics(PreconditionedKernel([term], rule), (output - y).square().sum() / 2), 0.7
+    curvature = x.T @ x + 0.3 * torch.eye(8).double()
+    limit = torch.linalg.solve(curvature, x.T @ y)
+    flowed = limit + torch.matrix_exp(-time * curvature) @ (start - limit)
+    (change,) = dynamics.flow(*torch.tensor([[time], [time]], dtype=torch.float64))
+    torch.testing.assert_close(change, x @ (flowed - start), rtol=1e-6, atol=1e-6)
+
+
+def test_groups_share_the_rates_of_the_fastest():
+    rates, scales = shared_rates(5, torch.tensor([[1.0, 4.0], [0.5, 2.0], [0.5, 2.0]]))
+    assert (rates.values.tolist(), scales) == ([4, 2, 2], [0.25, 1])
+    assert shared_rates(5, torch.zeros(3, 2))[1] == [1, 1]
+
+
+def test_changing_rates_are_cut_into_runs_with_their_mean():
+    assert Rates(10, torch.arange(8.0)).pieces(12, 18, 3) == [(2, 2.5), (2, 4.5), (2, 6.5)]
+
+
+def test_a_curves_level_slope_and_crossing_between_its_points():
+    line = curves([math.exp(-step / 100) for step in (100, 101, 400, 1000)], steps=torch.tensor([100, 101, 400, 1000]))
+    assert [line.at(101).item(), line.level(500, 700).item()] == pytest.approx([-1.01, -6])
+    bent = curves([1, 0.2, 0.05, 0.05])
+    assert bent.slope(900).item() == pytest.approx(0, abs=1e-12) and bent.slope(200) < 0
+    assert bent.crossings(0.101).item() == 299 and bent.crossings(0.04).item() == math.inf
+
+
+def forecasts(error, claimed, motion=0.0):
+    """Those of steps 25, 50 and 100 for a band that has `error(step)`, and whose kernel claims a fall a step."""
+    forecaster, issued = Forecaster(), []
+    for step in (0, 12, 25, 50, 100):
+        forecaster.record(step, torch.tensor([error(step)] * 2))
+        if step >= 25:
+            steps = step * torch.tensor([1, 2, 4])
+            fixed = curves(*[(error(step) * (-claimed * (steps - step)).exp()).tolist()] * 2, steps=steps)
+            kernel = KernelCurves(fixed, corrections.Motion(motion, motion), None, torch.full((3, 1), motion))
+            issued.append(forecaster.forecast(steps, Rates(step, torch.ones(1)), kernel, insist=True)[0])
+    return issued, forecaster.score()
+
+
+def test_a_still_kernel_that_has_been_right_is_believed_as_it_is():
+    (*_, last), score = forecasts(lambda step: math.exp(-step / 100), 1 / 100)
+    for found in (last.lower, last.expected, last.upper):
+        assert found.log[:, 0].tolist() == pytest.approx([-1, -2, -4], abs=1e-5)
+    assert (score["scored"], score["miss"]) == (3, pytest.approx(0, abs=1e-5))
+
+
+def test_the_last_miss_widens_the_interval_in_proportion_and_is_scored():
+    def width(claimed):
+        (*_, last), score = forecasts(lambda step: 0.5, claimed)
+        return (last.upper.log - last.lower.log)[1, 0].item(), score["miss"]
+
+    once, miss = width(0.01)
+    assert once > 0 and width(0.02)[0] == pytest.approx(2 * once, rel=1e-4)
+    assert miss == pytest.approx(0.01 * (25 + 75 + 50) / 3, rel=1e-4)
+
+
+def test_a_moving_kernel_that_has_promised_in_vain_is_believed_less():
+    (*_, last), _ = forecasts(lambda step: 0.5, 0.01, motion=1.0)
+    assert 0.5 / math.e < last.expected.log[1, 0].exp() < 0.5
