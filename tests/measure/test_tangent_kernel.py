@@ -86,7 +86,7 @@ def test_the_paths_for_large_sizes_change_nothing(monkeypatch):
     module = inspect.getmodule(tangent_kernel)
     monkeypatch.setattr(module, "_MAX_JACOBIAN_ENTRIES", 35)
     monkeypatch.setattr("lfp_lightning.measure.tangent.factors._ROWS_PER_PASS", 3)
-    monkeypatch.setattr(module, "_MIN_SIDE_FOR_SYMMETRY", 2)
+    monkeypatch.setattr("lfp_lightning.measure.gram._MIN_SIDE_FOR_SYMMETRY", 2)
     assert whole.dtype == torch.float64
     torch.testing.assert_close(tangent_kernel(model, x), whole.float())
 

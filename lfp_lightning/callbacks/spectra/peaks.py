@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lfp_lightning.callbacks.comparison import Display, spectrum_context
 from lfp_lightning.measure.spectra.gaussian_filter import GaussianFilter
+from lfp_lightning.measure.spectra.learning_times import peaks_in_bands
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.observing.term import Term
@@ -36,16 +37,17 @@ class Peaks:
         if earlier is not None and not (own.shape == earlier.shape and torch.allclose(own, earlier)):
             options["frequencies"] = earlier
             self.spectrum = TargetSpectrum(x, target, axes=axes, **options)
-        self._filter = GaussianFilter(x, target, axes=axes)
+        self._filter = GaussianFilter(x, target, axes=axes, bands=errors.bands)
         self._display = Display(self.spectrum.coordinate, term, target, on_a_line=x[0].numel() == 1 and not axes)
         self.context = spectrum_context(self.spectrum) | self._display.context
         self.context["filter_variance"] = self._filter.variance
+        self.context |= peaks_in_bands(self.spectrum, errors.bands)
 
     def __call__(self, values: Tensor) -> dict[str, Any]:
         values = (values + self._offset).reshape(self._shape)
         low_error, high_error = self._filter.errors(values)
         reading = self.spectrum.compare(values)
-        return reading | {
+        return dict(reading) | {
             "basis": self.spectrum.basis,
             "frequencies": self.spectrum.frequencies,
             "target": self.spectrum.target,

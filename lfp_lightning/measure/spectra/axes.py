@@ -78,9 +78,11 @@ def _is_flat(target: Tensor, axis: int) -> bool:
     return bool(sample.var(axis).mean() <= 0.01 * sample.var())
 
 
-def check_axes(axes: int | Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
-    """The user's ``axes`` for a target of ``shape`` (n, ...), counted from the front and in order."""
-    given = [axes] if isinstance(axes, int) else list(axes)
+def choose_axes(target: Tensor, axes: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The user's ``axes`` of ``target`` (n, ...), counted from the front and in order; by default those found."""
+    if axes is None:
+        return find_axes(target.detach().cpu())
+    given, shape = [axes] if isinstance(axes, int) else list(axes), target.shape
     chosen = sorted({axis % len(shape) for axis in given if -len(shape) < axis < len(shape) and axis})
     if len(chosen) < len(given) or any(shape[axis] < SHORTEST_AXIS for axis in chosen):
         raise UsageError(

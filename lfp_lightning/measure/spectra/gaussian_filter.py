@@ -7,7 +7,10 @@ from torch import Tensor
 
 from lfp_lightning.core.batches import seeded_rows
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.measure.spectra.axes import check_axes, find_axes
+from lfp_lightning.measure.gram import squared_distances
+from lfp_lightning.measure.spectra.axes import choose_axes
+from lfp_lightning.measure.spectra.bands import Bands
+from lfp_lightning.measure.spectra.neighbours import gaussian_average_
 from lfp_lightning.measure.spectra.scales import output_weights
 from lfp_lightning.measure.spectra.spectrum import as_rows
 
@@ -16,12 +19,12 @@ MOST_POINTS = 4096
 _ROWS_THAT_SET_THE_WIDTH = 256
 
 
-def _choose_variance(squared_distances: Tensor) -> float:
+def _choose_variance(distances: Tensor) -> float:
     """A twentieth of the median squared distance, widened until the neighbours outweigh the point itself.
 
     In high dimension all distances are alike, and the narrower filter would return each point's own value.
     """
-    rows = squared_distances[seeded_rows(len(squared_distances), _ROWS_THAT_SET_THE_WIDTH)]
+    rows = distances[seeded_rows(len(distances), _ROWS_THAT_SET_THE_WIDTH)]
     variance = float(rows[rows > 1e-12 * rows.max()].median()) / 20
     neighbourhood = min(2.0, (1 + rows.shape[1]) / 2)
     while torch.exp(rows / (-2 * variance)).sum(1).median() < neighbourhood:
@@ -29,11 +32,9 @@ def _choose_variance(squared_distances: Tensor) -> float:
     return variance
 
 
-def _average(points: Tensor, variance: float | None) -> tuple[Tensor, float]:
-    points = points - points.mean(0)
-    squared_distances = torch.cdist(points, points).square_().fill_diagonal_(0)
-    variance = _choose_variance(squared_distances) if variance is None else variance
-    return squared_distances.div_(-2 * variance).softmax(1), variance
+def _average(distances: Tensor, variance: float | None) -> tuple[Tensor, float]:
+    variance = _choose_variance(distances) if variance is None else variance
+    return gaussian_average_(distances, variance), variance
 
 
 class GaussianFilter:
@@ -46,6 +47,7 @@ class GaussianFilter:
         y: Targets, (n, ...), for :meth:`errors`.
         variance: δ, in squared input units or elements; by default chosen from the distances between the points.
         axes: The axes of ``y`` to average along, as in :class:`Bands`.
+        bands: Those of the same inputs, whose distances are then not computed again.
     """
 
     def __init__(
@@ -55,20 +57,24 @@ class GaussianFilter:
         *,
         variance: float | None = None,
         axes: int | Sequence[int] | None = None,
+        bands: Bands | None = None,
     ) -> None:
-        self.axes: tuple[int, ...] = ()
-        if y is not None:
-            self.axes = find_axes(y.detach().cpu()) if axes is None else check_axes(axes, y.shape)
+        self.axes = () if y is None else choose_axes(y, axes)
         self._rows = seeded_rows(len(x), MOST_POINTS)
         self._shape = y.shape[1:] if y is not None and self.axes else torch.Size([-1])
         # Along each axis: the elements that are read, and their average.
         self._averages: dict[int, tuple[Tensor, Tensor]] = {}
         for axis in sorted(self.axes, key=lambda axis: -self._shape[axis - 1]):
             elements = seeded_rows(self._shape[axis - 1], MOST_POINTS)
-            average, variance = _average(elements.double()[:, None], variance)
+            average, variance = _average(squared_distances(elements.double()[:, None]), variance)
             self._averages[axis] = (elements, average)
         if not self.axes:
-            average, variance = _average(as_rows(x[self._rows]), variance)
+            known = None if bands is None else bands.squared_distances
+            if known is not None and len(known) == len(x):
+                distances = known.clone()
+            else:
+                distances = squared_distances(as_rows(x[self._rows]))
+            average, variance = _average(distances, variance)
             self._averages[0] = (torch.arange(len(self._rows)), average)
         self.variance = variance
         self._target = None

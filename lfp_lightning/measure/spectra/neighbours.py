@@ -1,8 +1,17 @@
-"""What plain interpolation achieves between the points: a yardstick for a network's held-out error."""
+"""Averages over neighbouring points: the Gaussian one, and plain interpolation as a yardstick for held-out errors."""
 
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
+
+# A weight of e⁻⁵⁰ is lost beside a point's own of 1. Far smaller ones would be subnormal, and several times slower.
+_LEAST_EXPONENT = -50.0
+
+
+def gaussian_average_(squared_distances: Tensor, variance: float) -> Tensor:
+    """Turn ``squared_distances`` (n, n), in place, into the weights exp(−d² / 2δ) with each row summing to one."""
+    weights = squared_distances.div_(-2 * variance).clamp_(min=_LEAST_EXPONENT).exp_()
+    return weights.div_(weights.sum(1, keepdim=True))
 
 
 def interpolate(points: Tensor, values: Tensor, at: Tensor | None = None) -> Tensor:

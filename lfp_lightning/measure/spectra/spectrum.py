@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, TypedDict, get_args
 
 import torch
 from torch import Tensor
 
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.measure.spectra.axes import check_axes, find_axes
+from lfp_lightning.measure.spectra.axes import choose_axes
 from lfp_lightning.measure.spectra.bands.boxes import GridBox, find_box
 from lfp_lightning.measure.spectra.basis import Basis
 from lfp_lightning.measure.spectra.detrending import Detrender
@@ -28,6 +28,16 @@ _LEAST_FILL = 1 / 16
 # A target coefficient this far below the target's spread is rounding, and no relative error can be formed with it.
 _ABSENT = 1e-6
 _FEWEST_TO_DETREND = 8
+
+
+class Comparison(TypedDict):
+    """What :meth:`TargetSpectrum.compare` gives."""
+
+    output: Tensor
+    error: Tensor
+    mean_error: float
+    grid_output: Tensor
+    grid_error: Tensor
 
 
 def as_rows(values: Tensor) -> Tensor:
@@ -87,10 +97,8 @@ class TargetSpectrum:
     ) -> None:
         check_basis_name(basis)
         self._shape = y.shape
-        if basis in ("projection", "walsh") or (basis == "auto" and direction is not None):
-            self.axes: tuple[int, ...] = ()
-        else:
-            self.axes = find_axes(y.detach().cpu()) if axes is None else check_axes(axes, y.shape)
+        along_inputs = basis in ("projection", "walsh") or (basis == "auto" and direction is not None)
+        self.axes = () if along_inputs else choose_axes(y, axes)
         sides = tuple(y.shape[axis] for axis in self.axes)
         points, self._y = as_rows(x), self._channels_first(as_rows(y))
         _check_points(points, self._y, along_inputs=not sides)
@@ -159,7 +167,7 @@ class TargetSpectrum:
         """The relative error of ``output`` (n, ...) at ``frequencies``, (K,)."""
         return self._relative(self._at_frequencies(self._level(self._rows(output) - self._y)))
 
-    def compare(self, output: Tensor) -> dict[str, Any]:
+    def compare(self, output: Tensor) -> Comparison:
         """Everything about one output.
 
         Returns:

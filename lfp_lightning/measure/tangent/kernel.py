@@ -1,6 +1,5 @@
 """The empirical tangent kernel of any module."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -12,12 +11,12 @@ from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.core.untouched import untouched
+from lfp_lightning.measure.gram import gram
 from lfp_lightning.measure.tangent.factors import Layer, collect_factors, factorising_layers
 
 _MAX_JACOBIAN_ENTRIES = 2**25
 _MAX_VMAP_ENTRIES = 2**22
 _FEW_POINTS = 32  # for which the factors at every position of a sequence or an image fit in memory
-_MIN_SIDE_FOR_SYMMETRY = 64
 
 _Parameters = dict[str, nn.Parameter]
 
@@ -64,17 +63,17 @@ def tangent_kernel(
             network, points[:3], positions=len(points) <= _FEW_POINTS and not per_output
         )
         device = float64_device(points.device) if dtype == torch.float64 else points.device
-        gram = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, device)
+        kernel = _Gram(len(x), None if x2 is None else len(x2), outputs, per_output, dtype, device)
         dtype = dtype if has_float64(points.device) else torch.float32
         factors = collect_factors(network, layers, points)
         for layer, (taken, given) in factors.items():
-            gram.add_layer(layer, taken, given)
+            kernel.add_layer(layer, taken, given)
         done = {id(parameter) for layer in factors for parameter in layer.parameters()}
         rest = {name: parameter for name, parameter in parameters.items() if id(parameter) not in done}
         for selected in [range(outputs)] if per_output else [range(k, k + 1) for k in range(outputs)]:
             for columns in _column_groups(rest, max(1, _MAX_JACOBIAN_ENTRIES // (len(points) * len(selected)))):
-                gram.add_jacobian(_jacobian(network, snapshot, rest, columns, points, selected, dtype))
-    return gram.result()
+                kernel.add_jacobian(_jacobian(network, snapshot, rest, columns, points, selected, dtype))
+    return kernel.result()
 
 
 class _Flattened(nn.Module):
@@ -107,9 +106,7 @@ class _Gram:
         features = features.to(self._sum.device).to(self._sum.dtype)
         left, right = features[: self._n], features[self._start :]
         rows, shape = left.flatten(0, 1), (*left.shape[:2], *right.shape[:2])
-        if not self._start and min(rows.shape) >= _MIN_SIDE_FOR_SYMMETRY:
-            return _symmetric_product(rows).view(shape)
-        return (rows @ right.flatten(0, 1).T).view(shape)
+        return (rows @ right.flatten(0, 1).T if self._start else gram(rows)).view(shape)
 
     def add_jacobian(self, jacobian: Tensor) -> None:
         self._sum += self._products(jacobian)
@@ -131,16 +128,6 @@ class _Gram:
 
     def result(self) -> Tensor:
         return self._sum if self._per_output else self._sum[:, 0, :, 0] / self._outputs
-
-
-def _symmetric_product(rows: Tensor) -> Tensor:
-    """``rows @ rows.T`` from its upper blocks alone, at five eighths of the work."""
-    product = rows.new_empty(len(rows), len(rows))
-    size = math.ceil(len(rows) / 4)
-    for top in range(0, len(rows), size):
-        band = torch.mm(rows[top : top + size], rows[top:].T, out=product[top : top + size, top:])
-        product[top + size :, top : top + size] = band[:, size:].T
-    return product
 
 
 def _column_groups(parameters: _Parameters, size: int) -> Iterator[dict[str, slice]]:

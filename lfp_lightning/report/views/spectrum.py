@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from lfp_lightning.finding import Finding, Score, about
-from lfp_lightning.history import as_array, column, peak_key, peak_labels
-from lfp_lightning.measure.spectra.learning_times import learning_times
+from lfp_lightning.history import Column, as_array, column, peak_key, peak_labels
+from lfp_lightning.measure.spectra.learning_times import learning_times, wave_errors
 from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
@@ -45,8 +45,8 @@ def charts(record: Spectra) -> Iterator[Chart]:
     yield Chart(
         "peak_errors",
         "Error at the target's main frequencies",
-        "A frequency counts as learned when its curve crosses the dashed line. The error compares both height and "
-        "position of a wave; 100% is what an output without that wave scores.",
+        "A frequency counts as learned when its curve crosses the dashed line, unless its band is still far off. The "
+        "error compares both height and position of a wave; 100% is what an output without that wave scores.",
         parts.step_axis(record),
         parts.percent_axis("Relative error"),
         parts.peak_curves(record, lambda r: r["error"], "Error"),
@@ -134,12 +134,16 @@ def _peaks_describe(record: Spectra) -> bool:
 
 
 def _peak_findings(record: Spectra) -> Iterator[Finding]:
-    errors = column(record, lambda r: r["error"])
+    errors = _wave_errors(record)
     if errors and (valid := np.isfinite(errors.values).any(axis=-1)).any():
         peaks = _peaks(record, errors.steps[valid], errors.values[valid])
         yield from _learned(record, peaks)
         yield from _not_learned(record, peaks, int(errors.steps[valid][-1]))
         yield from _order(peaks)
+
+
+def _wave_errors(record: Spectra) -> Column:
+    return column(record, lambda r: wave_errors(r, record.context))
 
 
 def _threshold(record: Spectra) -> float:
@@ -266,7 +270,7 @@ def scores(record: Spectra) -> Iterator[Score]:
     errors = column(record, lambda r: (r["low_error"], r["high_error"])).at().tolist()
     for part, error in zip(("smooth part", "fine detail"), errors, strict=False):
         yield Score(f"Error in the {part}{data}", percent(error), about(error), held_out)
-    found = column(record, lambda r: r["error"])
+    found = _wave_errors(record)
     for peak in _peaks(record, found.steps, found.values) if found and _peaks_describe(record) else ():
         text = f"not by step {peak.before or 0:,}" if peak.at is None else when(peak.before, peak.at)
         steps = 0 if peak.before is None else peak.before + 1, np.inf if peak.at is None else peak.at

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.measure.spectra.axes import check_axes, find_axes
+from lfp_lightning.measure.spectra.axes import choose_axes
 from lfp_lightning.measure.spectra.bands.boxes import GridBox
 from lfp_lightning.measure.spectra.bands.layout import Layout, point_axes, splitter_for
 from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
@@ -58,11 +58,13 @@ class Bands:
         axes: The axes that were taken.
         method: ``"grid"``, ``"scattered"``, ``"walsh"``, ``"filter"`` or ``"none"``.
         box: The grid or box on which a Fourier series is taken, if one is.
+        squared_distances: Between the points, where the method is ``"filter"``.
         layout: Arranges values as (samples, channels, points).
         unit: Names the bands in the user's terms: ``unit.labels(edges.tolist())``.
         present: Whether the target has something in each band that clears the sampling noise, (B,).
         shares: Each band's part of the target's variance, (B,).
         spread: The target's standard deviation in each of its C outputs or channels, (C,).
+        weights: What each output's energy is multiplied by before they are pooled, (C,).
 
     >>> x = (torch.arange(32.0) + 0.5) * torch.pi / 16
     >>> bands = Bands(x, x.sin() + (5 * x).sin())
@@ -83,13 +85,14 @@ class Bands:
     ) -> None:
         target, mask = _checked(inputs, target, mask)
         leading = point_axes(inputs, target.shape)
-        if axes is not None:
-            self.axes = check_axes(axes, target.shape)
+        if axes is None and (like is not None or leading > 1):
+            self.axes: tuple[int, ...] = () if like is None else like.axes
         else:
-            self.axes = like.axes if like is not None else () if leading > 1 else find_axes(target)
+            self.axes = choose_axes(target, axes)
         self.layout = Layout(target.shape, self.axes, leading, mask)
         self._splitter = self._choose_splitter(inputs, like)
         self.edges, self.method = self._splitter.edges, self._splitter.name
+        self.squared_distances = self._splitter.squared_distances
         self.box = self._splitter.box if isinstance(self._splitter, SeriesSplitter) else None
         self.unit: Unit = self._choose_unit() if like is None else like.unit
         self._mask = None if mask is None else self.layout(mask[None])[0]
@@ -104,17 +107,17 @@ class Bands:
         self.spread = (self._variance / share).sqrt()
         rounding = _ROUNDING * signals.square().mean((0, 1, 3))
         self._variance = self._variance.where(self._variance > rounding, 0.0)
-        if like is not None and len(like._weights) == len(mean):
-            self._weights: Tensor = like._weights
+        if like is not None and len(like.weights) == len(mean):
+            self.weights: Tensor = like.weights
         else:
-            self._weights = output_weights((centred[0] + mean[:, None]).transpose(0, 1).flatten(1))
+            self.weights = output_weights((centred[0] + mean[:, None]).transpose(0, 1).flatten(1))
         energies = self._energies(centred)
         self._target = energies.bands[0]
         self._present_in = self._clears(self._target, energies.noise[0], rounding[:, None])
         # Outputs may be copies of each other, as colours nearly are, so their noise is not taken to average out.
-        pooled = self._weights @ self._target
-        self.present = self._clears(pooled, self._weights @ energies.noise[0], self._weights @ rounding)
-        self.shares = (pooled / (self._weights @ self._variance)).where(self.present, 0.0)
+        pooled = self.weights @ self._target
+        self.present = self._clears(pooled, self.weights @ energies.noise[0], self.weights @ rounding)
+        self.shares = (pooled / (self.weights @ self._variance)).where(self.present, 0.0)
 
     def errors(self, residual: Tensor, *, per_output: bool = False) -> Tensor:
         """The band errors of one residual or of many.
@@ -133,12 +136,12 @@ class Bands:
         """The band errors of ``residual``, as in :meth:`errors`, with its size in each band and in the trend."""
         leading, signals = self._split_leading(residual)
         energy, _, trend = self._energies(signals)
-        pooled = (self._weights @ energy).clamp(min=0)
+        pooled = (self.weights @ energy).clamp(min=0)
         parts = (
-            (pooled / (self._weights @ self._target)).where(self.present, torch.nan),
+            (pooled / (self.weights @ self._target)).where(self.present, torch.nan),
             (energy.clamp(min=0) / self._target).where(self._present_in, torch.nan),
-            _ratio(pooled, self._weights @ self._variance),
-            _ratio(trend @ self._weights, self._weights @ self._variance),
+            _ratio(pooled, self.weights @ self._variance),
+            _ratio(trend @ self.weights, self.weights @ self._variance),
         )
         return BandReport(*(part.sqrt().reshape(leading + part.shape[1:]) for part in parts))
 
@@ -147,7 +150,7 @@ class Bands:
         leading, signals = self._split_leading(residual)
         energy, variance = signals.square().mean((1, 3)), self._variance
         if not per_output:
-            energy, variance = energy @ self._weights, variance @ self._weights
+            energy, variance = energy @ self.weights, variance @ self.weights
         return _ratio(energy, variance).sqrt().reshape(leading + energy.shape[1:])
 
     def trend_error(self, residual: Tensor) -> Tensor:

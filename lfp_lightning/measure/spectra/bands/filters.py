@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from lfp_lightning.core.batches import seeded_rows
+from lfp_lightning.measure.gram import squared_distances
 from lfp_lightning.measure.spectra.bands.splitter import Energies, Splitter, centre, edge_below
+from lfp_lightning.measure.spectra.neighbours import gaussian_average_
 
-# Each average is dense, 34 MB at this size. A larger set of points is represented by a fixed sample of them.
+# Each average is dense, 17 MB at this size. A larger set of points is represented by a fixed sample of them.
 MOST_POINTS = 2048
 _BANDS = 5
 # A Gaussian of width σ halves a wave of frequency √(2 ln 2) / σ.
@@ -27,15 +29,15 @@ class FilterSplitter(Splitter):
     def __init__(self, points: Tensor, edges: Tensor | None = None) -> None:
         self._rows = seeded_rows(len(points), MOST_POINTS)
         self.work = len(points)
-        centred = points[self._rows] - points[self._rows].mean(0)
+        self.squared_distances = squared_distances(points[self._rows] if len(points) > MOST_POINTS else points)
         if edges is None:
-            radius = float(centred.square().sum(1).mean().sqrt())
+            radius = math.sqrt(self.squared_distances.mean() / 2)
             edges = edge_below(_HALVING / radius) * 2.0 ** torch.arange(_BANDS + 1, dtype=torch.float64)
         self.edges = edges
-        squared_distances = torch.cdist(centred, centred).square_().fill_diagonal_(0)
         self._averages = []
         for edge in edges[1:-1].tolist():
-            average = (squared_distances * (-0.5 * (edge / _HALVING) ** 2)).softmax(1)
+            # Applying an average takes as long as reading it from memory, which float32 halves.
+            average = gaussian_average_(self.squared_distances.float(), (_HALVING / edge) ** 2)
             if average.diagonal().mean() > 0.9:
                 break
             self._averages.append(average)
@@ -46,8 +48,8 @@ class FilterSplitter(Splitter):
         bands = signals.new_zeros(len(signals), len(self.edges) - 1)
         coarser = torch.zeros_like(centred)
         for band, average in enumerate([*self._averages, None]):
-            finer = centred if average is None else centred @ average.T
+            finer = centred if average is None else (centred.float() @ average.T).double()
             if mask is not None and average is not None:
-                finer = finer / (mask @ average.T).clamp(min=1e-300) * mask
+                finer = finer / (mask.float() @ average.T) * mask
             bands[:, band], coarser = (finer - coarser).square().mean(1), finer
         return Energies(bands, torch.zeros_like(bands), (signals[:, self._rows] - centred).square().mean(1))

@@ -60,7 +60,8 @@ class Layout:
 
 def splitter_for(points: Tensor, like: Splitter | None) -> Splitter:
     """The best way to split signals on ``points`` (P, d), with the edges of ``like`` where those apply."""
-    points = points[:, (points != points[0]).any(0)]
+    if not (varying := (points != points[0]).any(0)).all():
+        points = points[:, varying]
     if (corners := cube_corners(points)) is not None:
         return DegreeSplitter(corners, points.shape[1])
     if len(points) < _FEWEST_POINTS or (points.shape[1] <= 1 and len(points.unique()) < _FEWEST_LEVELS):

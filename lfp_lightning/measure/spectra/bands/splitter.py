@@ -49,12 +49,14 @@ class Splitter(ABC):
         edges: (B + 1,).
         work: How many numbers one signal needs while it is split, so that a caller can bound memory.
         leakage: The share of a band's energy that may show in the next one because the domain's ends are estimated.
+        squared_distances: Between the points, (P, P), or those of a sample of them, if they were needed.
     """
 
     name: str
     edges: Tensor
     work: int
     leakage: float = 0.0
+    squared_distances: Tensor | None = None
 
     @abstractmethod
     def __call__(self, signals: Tensor, mask: Tensor | None = None) -> Energies:
