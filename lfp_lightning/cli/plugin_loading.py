@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.core.errors import UsageError
@@ -22,7 +22,7 @@ def installed_plugins() -> list[EntryPoint]:
     return sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name)
 
 
-def make_plugins(setting: str | dict[str, Any]) -> list[Diagnostic]:
+def make_plugins(setting: str | dict[str, object]) -> list[Diagnostic]:
     """The diagnostics of one ``--plugin``: a source, or a mapping of ``source`` and the plugin's arguments."""
     arguments = {"source": setting} if isinstance(setting, str) else dict(setting)
     source = arguments.pop("source", None)
@@ -51,7 +51,7 @@ def plugin_classes(source: str) -> list[type[Diagnostic]]:
     return load_classes(source, lambda: pkgutil.resolve_name(source))
 
 
-def load_classes(source: str, load: Callable[[], Any]) -> list[type[Diagnostic]]:
+def load_classes(source: str, load: Callable[[], object]) -> list[type[Diagnostic]]:
     """Run ``load``, which executes a plugin's code and gives a class or a module, and keep the diagnostics."""
     try:
         found = load()
@@ -71,7 +71,7 @@ def _is_plugin(candidate: type) -> TypeGuard[type[Diagnostic]]:
     return issubclass(candidate, Diagnostic) and candidate.measure is not Diagnostic.measure
 
 
-def _from_module(module: ModuleType, name: str) -> Any:
+def _from_module(module: ModuleType, name: str) -> object:
     return getattr(module, name) if name else module
 
 

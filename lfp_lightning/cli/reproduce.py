@@ -5,7 +5,6 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from typing import Any
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.experiments import EXPERIMENTS, run_experiment
@@ -31,7 +30,7 @@ def main(argv: list[str]) -> int:
         print(f"\nFigures and summary.json are in {directory}")
         return _PASSED if summary["passed"] else _CHECK_FAILED
 
-    summaries: dict[str, dict[str, Any]] = {}
+    summaries: dict[str, dict[str, object]] = {}
     for name in EXPERIMENTS:
         try:
             summaries[name] = _reproduce(name, arguments, directory / name)
@@ -48,7 +47,7 @@ def main(argv: list[str]) -> int:
     return _CHECK_FAILED if failed else _PASSED
 
 
-def _reproduce(name: str, arguments: argparse.Namespace, directory: Path) -> dict[str, Any]:
+def _reproduce(name: str, arguments: argparse.Namespace, directory: Path) -> dict[str, object]:
     from lfp_lightning.experiments.saving import save_outcome
 
     print(f"\n{name}: {EXPERIMENTS[name]}", flush=True)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
@@ -101,11 +101,11 @@ class SupervisedData(LightningDataModule, ABC):
         shards = BatchShards(points, batch_size, repeats=repeats, seed=seed, rank=rank, world_size=world_size)
         return BatchLoader(points, shards, **self.loader_options())
 
-    def loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, object]:
         """Further arguments of each ``DataLoader``, such as ``num_workers``. Small batches in memory need none."""
         return {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # `ddp_spawn` would pass the tensors through shared memory, of which a container has little.
         return {**self.__dict__, "_splits": None}
 

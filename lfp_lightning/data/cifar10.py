@@ -70,7 +70,7 @@ class CIFAR10Data(SupervisedData):
             splits["val"] = (x[: self.n_val], y[: self.n_val])
         return splits
 
-    def loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, object]:
         """On CUDA, batches are prefetched and pinned. Elsewhere a worker would only compete with training."""
         on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return prefetching_options() if on_cuda else {}
@@ -89,9 +89,9 @@ class CIFAR10Data(SupervisedData):
             progress = tqdm(rows.tolist(), f"Decoding {split} images", leave=False, delay=1, disable=None)
             pixels = np.stack([_decode(files[row]) for row in progress])
         else:
-            copy = self._torchvision_copy(train=split == "train")
-            rows = choose(len(copy))
-            pixels, labels = copy.data[rows.numpy()], copy.targets
+            pixels, labels = self._torchvision_copy(train=split == "train")
+            rows = choose(len(labels))
+            pixels = pixels[rows.numpy()]
         images = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
         return images.to(torch.get_default_dtype()).div_(255), torch.tensor(labels)[rows]
 
@@ -116,11 +116,12 @@ class CIFAR10Data(SupervisedData):
             labels += [label] * len(names)
         return files, labels
 
-    def _torchvision_copy(self, train: bool) -> Any:
+    def _torchvision_copy(self, train: bool) -> tuple[np.ndarray, list[int]]:
         from torchvision.datasets import CIFAR10
 
         try:
-            return CIFAR10(self.data_dir, train=train, download=self.download)
+            copy = CIFAR10(self.data_dir, train=train, download=self.download)
+            return copy.data, copy.targets
         except (OSError, RuntimeError, EOFError, HTTPException, tarfile.TarError) as error:
             if not self.download:
                 raise FileNotFoundError(

@@ -17,7 +17,7 @@ class Points(TensorDataset):
 
     whole_batches = True
 
-    def __getitem__(self, rows: Any) -> tuple[Tensor, ...]:
+    def __getitem__(self, rows: Tensor | slice | int) -> tuple[Tensor, ...]:
         if isinstance(rows, slice) and rows == slice(0, len(self), 1):
             return self.tensors  # The same objects every time, by which a diagnostic knows a repeated full batch.
         return tuple(tensor[rows].contiguous() for tensor in self.tensors)
@@ -97,7 +97,7 @@ class BatchLoader(DataLoader):
         self.sampler.resume_at = {state["epoch"]: state["served"]}
 
 
-def prefetching_options() -> dict[str, Any]:
+def prefetching_options() -> dict[str, object]:
     """The loader's options for a GPU: a worker gathers the next batches, which are pinned so that no copy waits."""
     return {
         "num_workers": 1,

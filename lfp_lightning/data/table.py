@@ -13,8 +13,7 @@ from lfp_lightning.core.periods import SECONDS_IN
 from lfp_lightning.data.base import Frequencies, SupervisedData
 from lfp_lightning.data.loader import Batch
 from lfp_lightning.data.tables.npz_file import read_npz
-from lfp_lightning.data.tables.pandas_file import read_sheet
-from lfp_lightning.data.tables.source import Table
+from lfp_lightning.data.tables.source import Spelling, Table
 
 Columns = int | str | Sequence[int | str]
 
@@ -95,23 +94,20 @@ class TableData(SupervisedData):
         self.frequencies = frequencies
         self.classes: list[str] = []
         self.scaling: dict[str, tuple[float, float]] = {}
-        self._columns: dict[str, Any] = {"target": _listed(target), "features": _listed(features)}
-        self._spelling: dict[str, Any] = {
-            "delimiter": delimiter,
-            "decimal": decimal,
-            "header": header,
-            "encoding": encoding,
-        }
+        self._target, self._features = _listed(target), _listed(features)
+        self._spelling = Spelling(delimiter, decimal, header, encoding)
         self._date_format, self._max_gb = date_format, max_gb
         if len(self.points()[0]) > _LARGEST_FULL_BATCH and batch_size == "auto":
             self.batch_size = _MINI_BATCH
 
     def _read(self) -> Table:
+        from lfp_lightning.data.tables.pandas_file import read_sheet  # Only a table should wait for pandas.
+
         labels = self.task == "classification"
         if self.path.suffix.lower() == ".npz":
-            return read_npz(self.path, **self._columns, labels=labels, max_gb=self._max_gb)
-        sheet = read_sheet(self.path, **self._spelling, max_gb=self._max_gb)
-        return sheet.table(**self._columns, labels=labels, date_format=self._date_format)
+            return read_npz(self.path, target=self._target, features=self._features, labels=labels, max_gb=self._max_gb)
+        sheet = read_sheet(self.path, self._spelling, self._max_gb)
+        return sheet.table(target=self._target, features=self._features, labels=labels, date_format=self._date_format)
 
     def load(self) -> dict[str, Batch]:
         table = self._read()

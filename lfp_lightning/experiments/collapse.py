@@ -1,14 +1,13 @@
 """Deep narrow networks forget their input: ReLU by dying (Example 2), and tanh by contracting (Theorem 2)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from lfp_lightning.experiments.outcome import Outcome
+from lfp_lightning.experiments.outcome import Outcome, Values
 from lfp_lightning.experiments.statistics import Verdicts, means, means_at_most, proportions
 from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
 from lfp_lightning.report import style
@@ -40,7 +39,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     return Outcome(verdicts.checks(), {"collapse": figure}, values, [note])
 
 
-def _collapse(axes: Axes, verdicts: Verdicts, generator: torch.Generator, count: int) -> dict[str, Any]:
+def _collapse(axes: Axes, verdicts: Verdicts, generator: torch.Generator, count: int) -> Values:
     widths, depths = (2, 4, 6), range(1, DEPTH + 1)
     dead, exact = [], []
     for width, color in zip(widths, style.SERIES, strict=False):
@@ -60,9 +59,7 @@ def _collapse(axes: Axes, verdicts: Verdicts, generator: torch.Generator, count:
     return {"widths": widths, "dead_at_layer_10": np.array(dead)[:, 9] / count, "exact": np.array(exact)[:, 9]}
 
 
-def _forgetting(
-    distances: Axes, cosines: Axes, verdicts: Verdicts, generator: torch.Generator, count: int
-) -> dict[str, Any]:
+def _forgetting(distances: Axes, cosines: Axes, verdicts: Verdicts, generator: torch.Generator, count: int) -> Values:
     rates, opposed, values = {}, {}, {}
     for setting, color in zip((_ORDERED, _BIASED, _SIGNED, _CHAOTIC), style.SERIES, strict=False):
         width, gain, bias_std = setting

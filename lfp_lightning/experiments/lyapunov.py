@@ -1,9 +1,8 @@
 """Lyapunov exponents against the exact finite-width law (Theorem 2), and the phase diagram of tanh networks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from torch import Tensor
 
-from lfp_lightning.experiments.outcome import Outcome
+from lfp_lightning.experiments.outcome import Outcome, Values
 from lfp_lightning.experiments.statistics import Verdicts, estimates, mean_and_error, means, means_at_most
-from lfp_lightning.measure.jacobians.chain import Dense
+from lfp_lightning.measure.jacobians.chain import Dense, Layer
 from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
 from lfp_lightning.report import style
 from lfp_lightning.theory.lyapunov_laws import gaussian_exponents, gaussian_standard_errors, stability_threshold
@@ -52,7 +51,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     return Outcome(verdicts.checks(), {"lyapunov": figure}, values, notes)
 
 
-def _spectra(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widths: Shape, depth: int) -> Any:
+def _spectra(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widths: Shape, depth: int) -> Values:
     measured, exact, errors = [], [], []
     for width, color in zip(widths, style.SERIES, strict=False):
         layers = _layers(generator.standard_normal((depth, width, width)))
@@ -80,7 +79,7 @@ def _spectra(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, wid
     }
 
 
-def _theorem_2(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widths: Shape, depth: int) -> Any:
+def _theorem_2(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widths: Shape, depth: int) -> Values:
     growth = {}
     for (name, draw), color in zip(_DISTRIBUTIONS.items(), style.SERIES, strict=False):
         runs = [_stretches(_layers(draw(generator, (depth, w, w))), torch.zeros(1, w)) for w in widths]
@@ -107,7 +106,7 @@ def _theorem_2(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, w
     return {name: samples.mean(0) for name, samples in growth.items()} | {"tanh_4x": steep.mean()}
 
 
-def _phases(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widths: Shape, depth: int) -> Any:
+def _phases(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, widths: Shape, depth: int) -> Values:
     gains = np.arange(5, 31) / 10
     columns = []
     for width in widths:
@@ -150,7 +149,7 @@ def _tanh_layer(gains: Tensor, weight: Tensor, state: Tensor) -> Tensor:
     return torch.tanh(gains * (state @ weight.T))
 
 
-def _stretches(layers: list[Any], x: Tensor) -> np.ndarray:
+def _stretches(layers: Sequence[Layer], x: Tensor) -> np.ndarray:
     """The top exponent over each stretch of layers, of shape (stretches, inputs)."""
     growth = lyapunov_exponents(layers, x, method="qr").per_input_growth
     return growth.unflatten(1, (_STRETCHES, -1)).mean(2).T[_DROPPED:].numpy()

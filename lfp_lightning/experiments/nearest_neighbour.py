@@ -4,7 +4,6 @@ Bias-free hard-tanh networks fit e₁ → ½ and e₂ → −½, and are asked a
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from matplotlib.axes import Axes
 from scipy import stats
 from torch import Tensor
 
-from lfp_lightning.experiments.outcome import Outcome
+from lfp_lightning.experiments.outcome import Outcome, Values
 from lfp_lightning.experiments.statistics import Evidence, Verdicts, means, means_at_most, proportions
 from lfp_lightning.report import style
 from lfp_lightning.simplicity import NetworkPrior, Networks, fit_by_descent, fit_networks
@@ -112,7 +111,7 @@ def _matches(networks: Networks, labels: Tensor = LABELS) -> Tensor:
     return (networks(_queries(networks, COSINES)) - labels).abs() <= TOLERANCE
 
 
-def _theorem_3(nearest: Axes, either: Axes, verdicts: Verdicts, ensembles: dict[str, Networks]) -> dict[str, Any]:
+def _theorem_3(nearest: Axes, either: Axes, verdicts: Verdicts, ensembles: dict[str, Networks]) -> Values:
     values = {}
     for (name, networks), color in zip(ensembles.items(), style.SERIES, strict=False):
         matches = _matches(networks)
@@ -132,7 +131,7 @@ def _theorem_3(nearest: Axes, either: Axes, verdicts: Verdicts, ensembles: dict[
     return values
 
 
-def _prologue(axes: Axes, verdicts: Verdicts, series: list[tuple[Tensor, dict[int, Networks]]]) -> dict[str, Any]:
+def _prologue(axes: Axes, verdicts: Verdicts, series: list[tuple[Tensor, dict[int, Networks]]]) -> Values:
     values = {}
     for (labels, by_prologue), color in zip(series, (style.SERIES[2], style.SERIES[5]), strict=False):
         trials = np.array([len(networks) for networks in by_prologue.values()])
@@ -151,7 +150,7 @@ def _prologue(axes: Axes, verdicts: Verdicts, series: list[tuple[Tensor, dict[in
     return values
 
 
-def _proposition_4(axes: Axes, verdicts: Verdicts, networks: Networks) -> dict[str, Any]:
+def _proposition_4(axes: Axes, verdicts: Verdicts, networks: Networks) -> Values:
     """Given W e₁, the first pre-activation of h e₁ + √(1 − h²) e₃ is Gaussian, so its distance is non-central χ²."""
     h = torch.linspace(-0.9, 0.9, 13)
     trained = _first_preactivation(networks, torch.eye(networks.prior.widths[0])[:1])
@@ -174,7 +173,7 @@ def _proposition_4(axes: Axes, verdicts: Verdicts, networks: Networks) -> dict[s
     return {"h": h, "measured": near.mean(0), "exact": chance(h)}
 
 
-def _corollary_1(axes: Axes, verdicts: Verdicts, networks: Networks) -> dict[str, Any]:
+def _corollary_1(axes: Axes, verdicts: Verdicts, networks: Networks) -> Values:
     """Each training point's kernel is measured where the other's cosine is zero, and then predicts where neither is.
 
     For the labels ±½, the weighted mean Σ yⱼ kⱼ / Σ kⱼ is ½ tanh(½ ln k₁ − ½ ln k₂), so the two add up under artanh.

@@ -1,6 +1,6 @@
 """The paper's conjecture: a network that is ordered before training generalises better after it."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from matplotlib.axes import Axes
 from scipy import stats
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm.auto import trange
 
 from lfp_lightning.core.randomness import borrowed_randomness
@@ -37,7 +38,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     exponents = np.array([lyapunov_exponents(m, own[:32]).exponents.item() for m, own in zip(models, x, strict=True)])
 
     verdicts, figure = Verdicts(), style.new_figure(11, 4.4)
-    values: dict[str, Any] = {"gains": GAINS, "networks_per_gain": repeats, "exponent": _by_gain(exponents)}
+    values: dict[str, object] = {"gains": GAINS, "networks_per_gain": repeats, "exponent": _by_gain(exponents)}
     for axes, (name, (optimizer, lr)) in zip(figure.subplots(1, 2, sharey=True), optimizers.items(), strict=True):
         signs = _train_together(models, x, y[:, seen], optimizer, lr, steps).sign()
         right, lucky = (signs == y).double(), (signs[:, TRAINING_POINTS:] == coin_flips).double()
@@ -68,7 +69,9 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     return Outcome(verdicts.checks(), {"order-generalises": figure}, values, [note])
 
 
-def _train_together(models: list[DeepNarrowNet], x: Tensor, y: Tensor, kind: Any, lr: float, steps: int) -> Tensor:
+def _train_together(
+    models: list[DeepNarrowNet], x: Tensor, y: Tensor, kind: Callable[..., Optimizer], lr: float, steps: int
+) -> Tensor:
     """Train copies on their first points, and give their outputs on all. Both optimizers treat each weight alone."""
     parameters, _ = torch.func.stack_module_state(list(models))
     forward = torch.vmap(lambda own, inputs: torch.func.functional_call(models[0], own, inputs)[:, 0])

@@ -1,9 +1,11 @@
 """What an experiment hands back: checks against theory, supporting numbers, and figures."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from matplotlib.figure import Figure
+
+Values = Mapping[str, object]  # JSON data, in which arrays count as lists
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Outcome:
 
     checks: list[Check]
     figures: dict[str, Figure]
-    values: dict[str, Any] = field(default_factory=dict)
+    values: Values = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property

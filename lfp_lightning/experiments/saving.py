@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from lfp_lightning import __version__
 from lfp_lightning.core.files import replacing, write_json
@@ -12,7 +11,7 @@ FORMAT_VERSION = 1
 _DOTS_PER_INCH = 130
 
 
-def save_outcome(outcome: Outcome, directory: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def save_outcome(outcome: Outcome, directory: Path, settings: dict[str, object]) -> dict[str, object]:
     """Write the summary, which begins with ``settings``, and the figures. Returns the summary."""
     files = [f"{stem}.{suffix}" for stem in outcome.figures for suffix in ("png", "pdf")]
     summary = settings | {
@@ -29,6 +28,6 @@ def save_outcome(outcome: Outcome, directory: Path, settings: dict[str, Any]) ->
     return summary
 
 
-def save_summary(summary: dict[str, Any], directory: Path) -> None:
+def save_summary(summary: dict[str, object], directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     write_json(directory / "summary.json", {"format_version": FORMAT_VERSION, "lfp_lightning": __version__} | summary)

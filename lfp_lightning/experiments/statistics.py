@@ -1,9 +1,9 @@
 """Statistical checks that share one false-alarm rate over a whole experiment."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from lfp_lightning.experiments.outcome import Check
@@ -53,26 +53,28 @@ class Verdicts:
         return checks
 
 
-def estimates(measured: Any, expected: Any, error: Any, *, allowance: Any = 0.0, degrees: float = np.inf) -> Evidence:
+def estimates(
+    measured: ArrayLike, expected: ArrayLike, error: ArrayLike, *, allowance: ArrayLike = 0.0, degrees: float = np.inf
+) -> Evidence:
     """Estimates with standard errors lie within ``allowance`` of the expected values."""
     measured, expected, error, allowance = _arrays(measured, expected, error, allowance)
     scores = _scores(np.abs(measured - expected) - allowance, error)
     return _worst(measured, expected, 2 * stats.t.sf(scores, degrees), allowance, scores)
 
 
-def means(samples: Any, expected: Any, *, allowance: Any = 0.0) -> Evidence:
+def means(samples: ArrayLike, expected: ArrayLike, *, allowance: ArrayLike = 0.0) -> Evidence:
     """Independent samples, along the first axis, have the expected means."""
     mean, error = mean_and_error(samples)
-    return estimates(mean, expected, error, allowance=allowance, degrees=len(samples) - 1)
+    return estimates(mean, expected, error, allowance=allowance, degrees=np.shape(samples)[0] - 1)
 
 
-def means_at_most(samples: Any, limit: Any) -> Evidence:
+def means_at_most(samples: ArrayLike, limit: ArrayLike) -> Evidence:
     mean, error, limit = _arrays(*mean_and_error(samples), limit)
     scores = _scores(mean - limit, error)
-    return _worst(mean, limit, stats.t.sf(scores, len(samples) - 1), 0.0, scores)
+    return _worst(mean, limit, stats.t.sf(scores, np.shape(samples)[0] - 1), 0.0, scores)
 
 
-def proportions(hits: Any, trials: Any, expected: Any, *, side: str = "both") -> Evidence:
+def proportions(hits: ArrayLike, trials: ArrayLike, expected: ArrayLike, *, side: str = "both") -> Evidence:
     """Counts are binomial with the expected probabilities; or, by ``side``, ``"at most"`` or ``"at least"`` those."""
     hits, trials, expected = _arrays(hits, trials, expected)
     too_few, too_many = stats.binom.cdf(hits, trials, expected), stats.binom.sf(hits - 1, trials, expected)
@@ -80,12 +82,12 @@ def proportions(hits: Any, trials: Any, expected: Any, *, side: str = "both") ->
     return _worst(hits / trials, expected, p_values, 0.0, np.abs(hits / trials - expected))
 
 
-def mean_and_error(samples: Any) -> tuple[np.ndarray, np.ndarray]:
-    samples = np.asarray(samples, dtype=float)
-    return samples.mean(0), samples.std(0, ddof=1) / np.sqrt(len(samples))
+def mean_and_error(samples: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    values = np.asarray(samples, dtype=float)
+    return values.mean(0), values.std(0, ddof=1) / np.sqrt(len(values))
 
 
-def _arrays(*values: Any) -> list[np.ndarray]:
+def _arrays(*values: ArrayLike) -> list[np.ndarray]:
     return [array.ravel() for array in np.broadcast_arrays(*(np.asarray(value, dtype=float) for value in values))]
 
 
@@ -94,7 +96,9 @@ def _scores(excess: np.ndarray, error: np.ndarray) -> np.ndarray:
     return np.divide(excess, error, out=np.where(excess > 0, np.inf, -np.inf), where=error != 0)
 
 
-def _worst(measured: np.ndarray, expected: np.ndarray, p_values: np.ndarray, allowance: Any, ties: Any) -> Evidence:
+def _worst(
+    measured: np.ndarray, expected: np.ndarray, p_values: np.ndarray, allowance: ArrayLike, ties: np.ndarray
+) -> Evidence:
     if np.isnan(p_values).any():  # Neither verdict may pass on a measurement that failed.
         return Evidence(np.nan, None, np.nan, len(p_values))
     index = np.lexsort((-ties, p_values))[0]

@@ -1,12 +1,11 @@
 """Random AND/OR trees learn simple functions with no optimizer (Claim 1 and Theorem 1)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from lfp_lightning.experiments.outcome import Outcome
+from lfp_lightning.experiments.outcome import Outcome, Values
 from lfp_lightning.experiments.statistics import Verdicts, mean_and_error, means, means_at_most, proportions
 from lfp_lightning.report import style
 from lfp_lightning.simplicity import (
@@ -49,7 +48,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
     return Outcome(verdicts.checks(), {"trees": figure}, values, notes)
 
 
-def _agreement(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> dict[str, Any]:
+def _agreement(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> Values:
     cube = all_inputs(6)
     sizes, repeats, cap = ((4, 16), 30, 50_000) if quick else ((2, 4, 8, 12, 16, 24, 32), 200, 300_000)
     scores: dict[str, dict[int, list[float]]] = {name: {} for name in [*_TARGETS, _RANDOM]}
@@ -97,7 +96,7 @@ def _unseen_agreements(
     return agreements, failures
 
 
-def _frequencies(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> dict[str, Any]:
+def _frequencies(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> Values:
     batch, batches = 10**5, 1 if quick else 50
     tables = (random_trees(3, SIZE, batch, seed=generator).truth_tables().astype(int) for _ in range(batches))
     counts, draws = np.sum([np.bincount(table, minlength=256) for table in tables], axis=0), batch * batches
@@ -122,7 +121,7 @@ def _frequencies(axes: Axes, verdicts: Verdicts, generator: np.random.Generator,
     }
 
 
-def _overfitting(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> dict[str, Any]:
+def _overfitting(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> Values:
     """With four variables the chance of overfitting is known exactly for each sample that is drawn."""
     cube = all_inputs(4)
     labels = _TARGETS[_CONJUNCTION](cube)

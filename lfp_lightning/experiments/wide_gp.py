@@ -1,7 +1,6 @@
 """Wide networks that fit by chance, or by training, are Gaussian processes, but not the same one (Propositions 1-3)."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +39,7 @@ def run(quick: bool = False, seed: int = 0) -> Outcome:
 
     verdicts, figure = Verdicts(), style.new_figure(11, 7)
     panels = figure.subplots(2, 2).ravel()
-    values: dict[str, Any] = {"width": width, "networks": count, "tolerance": tolerance, "queries": QUERIES[:, 0]}
+    values: dict[str, object] = {"width": width, "networks": count, "tolerance": tolerance, "queries": QUERIES[:, 0]}
     at_queries, on_grid = theories(QUERIES), theories(_GRID)
     for index, (name, networks) in enumerate(ensembles.items()):
         law, rival = ("NTK ensemble", "NNGP posterior") if index == 2 else ("NNGP posterior", "NTK ensemble")

@@ -20,8 +20,8 @@ SHOWN_POINTS = 400
 class SupervisedData(Protocol):
     """A data module that gives a split's points as tensors, as ours do."""
 
-    def points(self, split: Any) -> tuple[Tensor, Tensor]: ...
-    def load(self) -> Any: ...
+    def points(self, split: Literal["train", "test"]) -> tuple[Tensor, Tensor]: ...
+    def load(self) -> object: ...
 
 
 @runtime_checkable
@@ -68,7 +68,7 @@ def training_set(data: Any, size: int, unpack: Unpack | None) -> TrainingSet:
     )
 
 
-def held_out_set(data: Any) -> tuple[Tensor, Tensor] | None:
+def held_out_set(data: object) -> tuple[Tensor, Tensor] | None:
     """A sample of the test points of one of our data modules, if it has any."""
     if not isinstance(data, SupervisedData):
         return None

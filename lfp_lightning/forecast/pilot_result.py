@@ -3,7 +3,7 @@
 import math
 import textwrap
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -87,7 +87,7 @@ class PilotForecast:
         figures = report.figures(self.record, keys=("bands", "loss_ahead"))
         return figures.get("bands") or figures["loss_ahead"]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """The forecast as JSON data."""
         errors = self.reading["band_error"][self.bands].tolist()
         rows = zip(self.labels, self.edges, errors, self.steps, self.intervals, strict=True)

@@ -1,7 +1,7 @@
 """From a model and its data to a forecast."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args, overload
+from typing import Literal, get_args, overload
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ _PILOT_POINTS = 1 << 16  # that it trains on
 @overload
 def forecast(
     model: nn.Module,
-    data: Any,
+    data: object,
     *,
     threshold: float = 0.1,
     lr: float | None = None,
@@ -63,7 +63,7 @@ def forecast(
 @overload
 def forecast(
     model: nn.Module,
-    data: Any,
+    data: object,
     *,
     threshold: float = 0.1,
     lr: float | None = None,
@@ -82,7 +82,7 @@ def forecast(
 @borrowed_randomness()
 def forecast(
     model: nn.Module,
-    data: Any,
+    data: object,
     *,
     threshold: float = 0.1,
     lr: float | None = None,
@@ -183,13 +183,8 @@ def forecast(
     weight = (2 / outputs if loss == "mse" else 1) / len(x)
     top = weight * largest_eigenvalue(StoredProduct(gram), len(gram), gram.device)
     if lr is None:
-        lr = (
-            model.stable_lr(  # type: ignore[operator]
-                points.x, points.batch_size
-            )
-            if hasattr(model, "stable_lr")
-            else 1 / top
-        )
+        choose = getattr(model, "stable_lr", None)
+        lr = 1 / top if choose is None else choose(points.x, points.batch_size)
     descent = Descent(lr, momentum, nesterov)
     solver: Solver | None = None
     if loss == "cross_entropy":

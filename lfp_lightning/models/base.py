@@ -1,7 +1,8 @@
 """The loss, metrics and optimizer that all of our networks share."""
 
 import warnings
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -73,10 +74,12 @@ class SupervisedModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.lr is None:
             raise UsageError(f"{type(self).__name__} cannot choose its own learning rate. Pass lr.")
-        options: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
         if self.optimizer == "sgd":
-            return torch.optim.SGD(self.parameters(), momentum=self.momentum, nesterov=self.nesterov, **options)
-        return (torch.optim.Adam if self.optimizer == "adam" else torch.optim.AdamW)(self.parameters(), **options)
+            return torch.optim.SGD(
+                self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=self.nesterov
+            )
+        adam = torch.optim.Adam if self.optimizer == "adam" else torch.optim.AdamW
+        return adam(self.parameters(), self.lr, weight_decay=self.weight_decay)
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         """The mean loss of ``output``, of shape ``(n, out_features)``, against ``n`` targets or labels."""
@@ -95,7 +98,7 @@ class SupervisedModule(LightningModule):
         # Lightning remarks on the next hook whenever there is a data module, although it does call it.
         warnings.filterwarnings("ignore", "You have overridden `on_after_batch_transfer` in `LightningModule` but")
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+    def on_after_batch_transfer(self, batch: Sequence[Tensor], dataloader_idx: int) -> Sequence[Tensor]:
         # The weight travels with the batch, so that `training_step` needs no other rank and anyone may call it.
         if self.trainer.world_size == 1 or not self.trainer.training:
             return batch
@@ -106,17 +109,17 @@ class SupervisedModule(LightningModule):
         torch.distributed.all_reduce(total)
         return _Shard(x, y, len(y) * self.trainer.world_size / total)
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         loss = self._step(batch, "train" if self.training else None)
         return loss * batch.weight.to(loss.dtype) if isinstance(batch, _Shard) else loss
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
         self._step(batch, "val")
 
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
         self._step(batch, "test")
 
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if torch.is_tensor(batch) else batch[0])
 
     def on_train_epoch_end(self) -> None:
@@ -128,7 +131,7 @@ class SupervisedModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_epoch("test")
 
-    def _step(self, batch: Any, split: str | None) -> Tensor:
+    def _step(self, batch: Sequence[Tensor], split: str | None) -> Tensor:
         x, y = batch[:2]
         if not len(y):  # An evaluation batch may have fewer rows than there are ranks.
             return x.new_zeros(())

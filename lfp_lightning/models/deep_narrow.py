@@ -62,14 +62,14 @@ class DeepNarrowNet(SupervisedModule):
         start = self._first_state(x.to(self.readout.weight.dtype))
         return LayerChain(start, list(self.hidden), [f"hidden.{index}" for index in range(len(self.hidden))])
 
-    def lyapunov_theory(self) -> dict[str, Any]:
+    def lyapunov_theory(self) -> dict[str, float | Tensor]:
         """What theory expects of the hidden layers at initialisation, on average over weights and at great depth.
 
         Returns:
             ``gain`` and ``mean_field_exponent``; ``stability_threshold``, the gain below which the origin attracts,
             where it is a fixed point; and ``exact_exponents``, from the top, where a finite-width law holds.
         """
-        theory: dict[str, Any] = {
+        theory: dict[str, float | Tensor] = {
             "gain": float(self.gain),
             "mean_field_exponent": mean_field_exponent(self.gain, self.bias_std, activation=self.activation),
         }

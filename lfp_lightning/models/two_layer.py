@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -224,9 +225,9 @@ class TwoLayerNet(SupervisedModule):
         batch_size = getattr(loader, "batch_size", None) or getattr(data, "batch_size", None)
         return trainer.strategy.broadcast(self.stable_lr(x, batch_size))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: dict[str, object]) -> None:
         checkpoint[_LR_KEY] = self.lr
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Mapping[str, float | None]) -> None:
         if self.lr is None:
             self.lr = self._chosen_lr = checkpoint.get(_LR_KEY)

@@ -186,7 +186,7 @@ def _read_summary(path: Path) -> dict[str, Any] | None:
     return summary
 
 
-def _unfinished(summary: dict[str, Any] | None, directory: Path) -> str | None:
+def _unfinished(summary: dict[str, str] | None, directory: Path) -> str | None:
     if summary is None:
         return "This run is still going, or was killed." if (directory / "readings.pt").exists() else None
     return {"interrupted": "This run was interrupted.", "failed": "This run ended in an error."}.get(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.finding import Score
@@ -68,7 +67,7 @@ def differing_settings(runs: Sequence[Run]) -> list[Row]:
     return [row for row in rows if len(set(row.scores)) > 1]
 
 
-def _flat(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+def _flat(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """Settings under the names that override them on the command line."""
     if isinstance(value, dict):
         for key, item in value.items():

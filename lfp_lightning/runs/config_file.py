@@ -14,7 +14,7 @@ from lfp_lightning.runs.directory import CONFIG
 CONFIG_FORMAT = 1
 
 
-def write_config(directory: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+def write_config(directory: Path, config: Mapping[str, object]) -> dict[str, object]:
     """Store the settings as plain data, with any other object as its text, and return them in that form."""
     plain = json.loads(json.dumps({"format_version": CONFIG_FORMAT, **config}, default=str))
     write_text(directory / CONFIG, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))

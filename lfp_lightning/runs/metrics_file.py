@@ -1,9 +1,8 @@
 """The logger behind ``metrics.csv``."""
 
 import csv
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger
@@ -28,7 +27,7 @@ class MetricsFile(Logger):
     def __init__(self, directory: Path) -> None:
         super().__init__()
         self._path = directory / METRICS
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[dict[str, object]] = []
         self.trainer: Trainer | None = None
 
     # With no name or version, Lightning puts a user's own ModelCheckpoint files into the run's checkpoints/.
@@ -39,7 +38,7 @@ class MetricsFile(Logger):
     def save_dir(self) -> str:
         return str(self._path.parent)
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(self, *args: object, **kwargs: object) -> None:
         """They are in ``config.yaml``."""
 
     @rank_zero_only
@@ -78,7 +77,7 @@ class MetricsFile(Logger):
         with self._path.open(newline="", encoding="utf-8") as file:
             return next(csv.reader(file))
 
-    def _write(self, rows: list[dict[str, Any]]) -> None:
+    def _write(self, rows: Sequence[Mapping[str, object]]) -> None:
         with replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, ["step", *sorted({key for row in rows for key in row} - {"step"})])
             writer.writeheader()
@@ -91,6 +90,6 @@ def _precedes(row: Mapping[str, str], step: int) -> bool:
     return int(row["step"]) <= step and not any(key.startswith("test/") for key in row)
 
 
-def _read(path: Path) -> Iterable[dict[str, str]]:
+def _read(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

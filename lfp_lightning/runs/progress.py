@@ -25,7 +25,7 @@ class RunProgress(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def print(self, *args: Any, **kwargs: Any) -> None:
+    def print(self, *args: object, **kwargs: Any) -> None:
         with tqdm.external_write_mode():
             print(*args, **kwargs)
 
@@ -41,7 +41,7 @@ class RunProgress(ProgressBar):
             disable=not self._enabled,
         )
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         if self._bar is not None:
             self._bar.update(trainer.global_step - self._bar.n)
 

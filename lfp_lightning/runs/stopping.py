@@ -6,12 +6,11 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -52,7 +51,7 @@ class RunGuard(Callback):
         self._path = path
         self._pace = Pace()
         self.code = 0
-        self._users_handlers: dict[int, Any] = {}
+        self._users_handlers: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
         self._checked: set[str] = set()
         self._losses: deque[Tensor] = deque(maxlen=_PATIENCE)
         self._interval, self._since_look, self._looked_at = 1, 0, 0.0
@@ -75,11 +74,11 @@ class RunGuard(Callback):
         }
         self._looked_at = time.monotonic()
 
-    def on_before_optimizer_step(self, *_: Any) -> None:
+    def on_before_optimizer_step(self, *_: object) -> None:
         self._resumable = False
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         self._since_look += 1
@@ -93,7 +92,7 @@ class RunGuard(Callback):
         if due and self._resumable and not trainer.is_last_batch:
             self._look(trainer, save=False)
 
-    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         # Ranks may have different numbers of validation batches, so they cannot agree here.
         if self.code and trainer.world_size == 1 and (self._resumable or trainer.sanity_checking):
             self._look(trainer, save=False)

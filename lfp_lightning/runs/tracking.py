@@ -4,7 +4,7 @@ import inspect
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -27,7 +27,7 @@ class RunLogger(WandbLogger):
         corrections: Hyperparameters that take the place of the model's own.
     """
 
-    def __init__(self, *, owned: bool, corrections: dict[str, Any], **options: Any) -> None:
+    def __init__(self, *, owned: bool, corrections: dict[str, object], **options: Any) -> None:
         super().__init__(**options)
         self.owned, self._corrections = owned, corrections
 
@@ -39,8 +39,8 @@ def choose_mode(requested: WandbMode) -> WandbMode:
     """Settle ``"auto"`` as far as ``WANDB_MODE`` does. What remains ``"auto"`` depends on the login."""
     if requested not in _MODES:
         raise UsageError(f"wandb must be one of {', '.join(_MODES)}, not {requested!r}.")
-    from_environment: Any = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
-    return from_environment if requested == "auto" and from_environment in _MODES else requested
+    from_environment = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
+    return next((mode for mode in _MODES if requested == "auto" and mode == from_environment), requested)
 
 
 def start_wandb(mode: WandbMode, directory: Path, config: dict[str, Any]) -> RunLogger:
@@ -73,7 +73,7 @@ def _logged_in() -> bool:
     return bool(wandb.api.api_key) and wandb.setup().settings.mode not in ("offline", "dryrun")
 
 
-def _optimizer_in_use(config: dict[str, Any]) -> dict[str, Any]:
+def _optimizer_in_use(config: Mapping[str, object]) -> dict[str, object]:
     """Where the settings replace the model's optimizer: its hyperparameters, under the names that our models use."""
     chosen = config.get("optimizer")
     if not isinstance(chosen, dict) or "class_path" not in chosen:
@@ -113,7 +113,7 @@ def workers_write_to(directory: Path) -> Iterator[None]:
             os.environ["WANDB_DIR"] = previous
 
 
-def finish_wandb(logger: RunLogger, summary: dict[str, Any], *, failed: bool) -> str:
+def finish_wandb(logger: RunLogger, summary: dict[str, object], *, failed: bool) -> str:
     """Close the run if it is ours, and say where to see it."""
     run = logger.experiment
     if not logger.owned:

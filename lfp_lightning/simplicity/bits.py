@@ -4,9 +4,8 @@ Input number r of n variables has variable i equal to bit i of r. A truth table 
 function's value on input r, so with two variables x₁ is 0b1010, x₁∧x₂ is 0b1000 and x₁⊕x₂ is 0b0110.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lfp_lightning.core.errors import UsageError
 
@@ -21,7 +20,7 @@ def all_inputs(n_variables: int) -> np.ndarray:
     return np.stack([numbers >> variable & 1 == 1 for variable in range(n_variables)], axis=1)
 
 
-def truth_table(values: Any) -> int:
+def truth_table(values: ArrayLike) -> int:
     """The truth table of a function, from its values on :func:`all_inputs`.
 
     Example:
@@ -32,7 +31,7 @@ def truth_table(values: Any) -> int:
     return int.from_bytes(np.packbits(as_bits(values, "values"), bitorder="little").tobytes(), "little")
 
 
-def as_bits(values: Any, name: str) -> np.ndarray:
+def as_bits(values: ArrayLike, name: str) -> np.ndarray:
     """Booleans from booleans, from 0 and 1, or from −1 and 1."""
     array = np.asarray(values)
     if array.dtype != bool and not any(((array == 1) | (array == false)).all() for false in (0, -1)):
@@ -40,7 +39,7 @@ def as_bits(values: Any, name: str) -> np.ndarray:
     return array > 0
 
 
-def as_sample(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def as_sample(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Inputs ``(s, n)`` and labels ``(s,)`` that some function fits."""
     inputs, labels = as_bits(x, "x"), as_bits(y, "y").ravel()
     if inputs.ndim != 2 or len(inputs) != len(labels):

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.simplicity.bits import as_bits, as_sample, pack
@@ -16,7 +16,14 @@ _BATCH_TREES = 2**14
 
 
 def fit_trees(
-    x: Any, y: Any, size: int, count: int = 1, *, max_attempts: int = 10**6, seed: Seed = 0, progress: bool = True
+    x: ArrayLike,
+    y: ArrayLike,
+    size: int,
+    count: int = 1,
+    *,
+    max_attempts: int = 10**6,
+    seed: Seed = 0,
+    progress: bool = True,
 ) -> Fits[Trees]:
     """The naive algorithm: draw random trees of ``size`` internal nodes until ``count`` agree with the whole sample.
 
@@ -63,7 +70,7 @@ def fit_trees(
     )
 
 
-def random_consistent_function(x: Any, y: Any, *, seed: Seed = 0) -> Callable[[Any], np.ndarray]:
+def random_consistent_function(x: ArrayLike, y: ArrayLike, *, seed: Seed = 0) -> Callable[[ArrayLike], np.ndarray]:
     """A function drawn uniformly from all those that fit the sample (Claim 1): a fair coin on every other input.
 
     Each coin is a keyed hash of its input, so the function needs no table and any number of variables will do.
@@ -88,7 +95,7 @@ def random_consistent_function(x: Any, y: Any, *, seed: Seed = 0) -> Callable[[A
     def value(row: bytes) -> bool:
         return known[row] if row in known else hashlib.blake2b(row, key=key, digest_size=1).digest()[0] % 2 == 1
 
-    def function(queries: Any) -> np.ndarray:
+    def function(queries: ArrayLike) -> np.ndarray:
         rows = as_bits(queries, "x")
         if rows.shape[1:] != inputs.shape[1:]:
             raise UsageError(f"x must have shape (s, {inputs.shape[1]}), and has {rows.shape}.")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,7 +79,7 @@ class NetworkPrior:
             raise UsageError("The wide limit needs a linear readout and no linear prologue.")
         return wide_kernels(x, self.gains, self.bias_stds, self.activation)
 
-    def _per_layer(self, value: Any) -> list[float]:
+    def _per_layer(self, value: float | Sequence[float]) -> list[float]:
         values = torch.as_tensor(value, dtype=torch.float64)
         return values.tolist() if values.ndim else [values.item()] * self.depth
 
@@ -95,7 +94,7 @@ class Networks:
     def __len__(self) -> int:
         return len(self.parameters)
 
-    def __getitem__(self, index: Any) -> "Networks":
+    def __getitem__(self, index: int | slice | Tensor) -> "Networks":
         return Networks(self.prior, self.parameters[index].reshape(-1, self.parameters.shape[1]))
 
     def __call__(self, x: Tensor) -> Tensor:

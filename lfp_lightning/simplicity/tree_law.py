@@ -114,11 +114,8 @@ def _literals(n_variables: int) -> np.ndarray:
             f"The exact law lists all 2^(2^n) functions, which is possible for 1 to {_MOST_VARIABLES} variables and "
             f"not for {n_variables}. Sample with random_trees instead."
         )
-    is_literal = np.zeros(2**2**n_variables, dtype=bool)
-    is_literal[[truth_table(values) for variable in all_inputs(n_variables).T for values in (variable, ~variable)]] = (
-        True
-    )
-    return is_literal
+    tables = [truth_table(values) for variable in all_inputs(n_variables).T for values in (variable, ~variable)]
+    return np.isin(np.arange(2**2**n_variables), tables)
 
 
 def _superset_sums(values: np.ndarray, sign: int) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.simplicity.bits import all_inputs, as_bits, pack
@@ -31,10 +31,10 @@ class Trees:
     def __len__(self) -> int:
         return self.postfix.shape[1]
 
-    def __getitem__(self, index: Any) -> "Trees":
+    def __getitem__(self, index: int | slice | np.ndarray) -> "Trees":
         return Trees(self.n_variables, self.postfix[:, index].reshape(len(self.postfix), -1))
 
-    def __call__(self, x: Any) -> np.ndarray:
+    def __call__(self, x: ArrayLike) -> np.ndarray:
         """Each tree's value on the inputs ``(s, n)``, as booleans of shape ``(count, s)``."""
         inputs = as_bits(x, "x")
         return np.unpackbits(self.words(inputs).view(np.uint8), axis=1, count=len(inputs), bitorder="little").view(bool)

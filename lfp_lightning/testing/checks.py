@@ -113,7 +113,7 @@ def first_difference(found: list[Reading], expected: list[Reading], tolerance: f
     return None
 
 
-def _close(one: Any, other: Any, tolerance: float) -> bool:
+def _close(one: object, other: object, tolerance: float) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_close(one[key], other[key], tolerance) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):

@@ -30,7 +30,7 @@ def cpu_ddp() -> DDPStrategy:
     return DDPStrategy(start_method="fork") if can_fork() else FreshProcessDDP()
 
 
-def start_fresh(function: Callable[..., object], count: int, *arguments: Any) -> multiprocessing.ProcessContext:
+def start_fresh(function: Callable[..., object], count: int, *arguments: object) -> multiprocessing.ProcessContext:
     """Call ``function(index, *arguments)`` in new processes that have this one's environment and random state.
 
     ``function`` goes by value, so it may be a closure. ``arguments`` are for what only multiprocessing can send.
@@ -46,7 +46,7 @@ def start_fresh(function: Callable[..., object], count: int, *arguments: Any) ->
     )
 
 
-def _enter(index: int, payload: bytes, environment: dict[str, str], *arguments: Any) -> None:
+def _enter(index: int, payload: bytes, environment: dict[str, str], *arguments: object) -> None:
     os.environ.clear()
     os.environ.update(environment)
     function, generators, threads, dtype = cloudpickle.loads(payload)

@@ -1,7 +1,5 @@
 """A small training run with the features through which a careless callback changes the result."""
 
-from typing import Any
-
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
@@ -21,11 +19,11 @@ class Subject(pl.LightningModule):
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x)
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         return nn.functional.mse_loss(self(x), y)
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=1e-2)
 
 
@@ -38,5 +36,5 @@ def subject_data(size: int = 47, seed: int = 0) -> Dataset:
 class SeedEachStep(pl.Callback):
     """Lightning does not checkpoint the generators, so only this lets a resumed run repeat an uninterrupted one."""
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
         torch.default_generator.manual_seed(trainer.global_step)

@@ -150,7 +150,8 @@ def test_parts_give_the_same_as_the_whole(method, k):
     torch.testing.assert_close(torch.cat([part.per_input_growth for part in parts]), whole.per_input_growth)
 
 
-def test_a_weight_that_scales_its_own_products_is_measured_with_its_scale():
+@pytest.mark.parametrize("method", ["qr", "finite_depth"])
+def test_a_weight_that_scales_its_own_products_is_measured_with_its_scale(method):
     class StoredHalved(torch.Tensor):
         """As a quantised weight does, it applies a scale that its entries do not show."""
 
@@ -161,7 +162,7 @@ def test_a_weight_that_scales_its_own_products_is_measured_with_its_scale():
             return 2 * result if func is nn.functional.linear else result
 
     layers = [Dense(torch.eye(3).as_subclass(StoredHalved), None, nn.Identity())] * 4
-    assert lyapunov_exponents(layers, inputs(2, 3), method="qr").exponents.item() == pytest.approx(math.log(2))
+    assert lyapunov_exponents(layers, inputs(2, 3), method=method).exponents.item() == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("method", METHODS)

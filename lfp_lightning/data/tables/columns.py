@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.tables.cells import DATE, MISSING, CellError
@@ -16,9 +16,6 @@ from lfp_lightning.data.tables.dates import read_times
 from lfp_lightning.data.tables.numbers import choose_mark, decimal_mark, to_numbers
 from lfp_lightning.data.tables.source import Table
 from lfp_lightning.data.tables.time_axis import MIDNIGHT, count_times
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # What pandas calls a column that had no name, such as the row index of a file that it once wrote itself.
 _UNNAMED = re.compile(r"Unnamed: (\d+)(\.\d+)*")
@@ -39,7 +36,7 @@ class Sheet:
     """
 
     path: Path
-    frame: "pd.DataFrame"
+    frame: pd.DataFrame
     decimal: str | None = None
     usual_decimal: str | None = None
     point_is_usual: bool = True
@@ -108,7 +105,7 @@ class Sheet:
                 )
         return chosen
 
-    def _text(self, name: str) -> "pd.Series | None":
+    def _text(self, name: str) -> pd.Series | None:
         """A column's cells, or None if it is numeric already. None of them is missing."""
         column = self.frame[name]
         text = None if column.dtype.kind in "biuf" else column.astype(str).astype(object).str.strip()

@@ -12,15 +12,15 @@ from contextlib import contextmanager
 from io import StringIO
 from itertools import islice
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
+
+import pandas as pd
+from pandas.io.common import get_handle
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.tables.columns import Sheet
 from lfp_lightning.data.tables.csv_layout import Layout, find_layout
-from lfp_lightning.data.tables.source import require_fits
-
-if TYPE_CHECKING:
-    import pandas as pd
+from lfp_lightning.data.tables.source import Spelling, require_fits
 
 _SAMPLED_LINES = 1000
 _CHUNK = 2**24
@@ -30,17 +30,9 @@ _MEND_ROW = "Mend the row; a comma inside a cell needs quotes around the cell."
 _NO_MARK = "\x01"
 
 
-def read_csv(
-    path: Path,
-    *,
-    delimiter: str | None,
-    decimal: str | None,
-    header: bool | None,
-    encoding: str,
-    max_gb: float,
-    text: str | None = None,
-) -> Sheet:
+def read_csv(path: Path, spelling: Spelling, max_gb: float, text: str | None = None) -> Sheet:
     """The table in the file, or in ``text`` if that was taken from it."""
+    delimiter, decimal, header, encoding = spelling
     with _opened(path, encoding, text) as file:
         lines = list(islice(file, _SAMPLED_LINES))
         if any("\0" in line for line in lines):
@@ -61,12 +53,9 @@ def read_csv(
 
 @contextmanager
 def _opened(path: Path, encoding: str, text: str | None) -> Iterator[IO[str]]:
-    from pandas.io.common import get_handle
-
+    source = path if text is None else StringIO(text)
     try:
-        with get_handle(
-            path if text is None else StringIO(text), "r", encoding=encoding, compression="infer"
-        ) as opened:
+        with get_handle(source, "r", encoding=encoding, compression="infer") as opened:
             yield opened.handle
     except UsageError:
         raise
@@ -97,10 +86,8 @@ def _not_text(path: Path, encoding: str, error: Exception) -> UsageError:
     )
 
 
-def _read_frame(path: Path, file: IO[str], layout: Layout) -> "pd.DataFrame":
+def _read_frame(path: Path, file: IO[str], layout: Layout) -> pd.DataFrame:
     """The rows that hold anything, indexed by line number."""
-    import pandas as pd
-
     for _ in range(layout.skipped_lines):  # pandas would take a title's quotation mark for the start of a cell
         file.readline()
     try:
@@ -132,7 +119,7 @@ def _read_frame(path: Path, file: IO[str], layout: Layout) -> "pd.DataFrame":
     return frame
 
 
-def _named(path: Path, frame: "pd.DataFrame", header: list[str] | None) -> "pd.DataFrame":
+def _named(path: Path, frame: pd.DataFrame, header: list[str] | None) -> pd.DataFrame:
     names: dict[int, str] = {}
     for index, column in frame.items():
         name = header[index] if header and index < len(header) else ""

@@ -3,16 +3,13 @@
 import re
 from collections.abc import Iterable
 from datetime import date, datetime
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.tables.cells import DATE, CellError
 from lfp_lightning.data.tables.time_axis import MIDNIGHT
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _SAMPLE = 50
 _YEAR = r"(1[7-9]|2[01])\d\d"
@@ -59,7 +56,7 @@ def dates_in_digits(cells: Iterable[str]) -> bool:
     return len(cells[0]) == 8 or len({cell[-4:] if cell[2] == "." else cell[:4] for cell in cells}) > 1
 
 
-def read_times(text: "pd.Series", date_format: str | None) -> tuple[np.ndarray, bool] | None:
+def read_times(text: pd.Series, date_format: str | None) -> tuple[np.ndarray, bool] | None:
     """A column's times (n,), in UTC where it gives zones, and whether they have dates. None if it holds no times.
 
     Raises:
@@ -81,9 +78,7 @@ def read_times(text: "pd.Series", date_format: str | None) -> tuple[np.ndarray, 
     return np.array([dates[day] for day in distinct], "M8[us]")[rows] + _clock(parts, dated=True), True
 
 
-def _in_given_format(text: "pd.Series", date_format: str) -> np.ndarray | None:
-    import pandas as pd
-
+def _in_given_format(text: pd.Series, date_format: str) -> np.ndarray | None:
     try:
         times = pd.to_datetime(text, format=date_format, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
@@ -95,7 +90,7 @@ def _in_given_format(text: "pd.Series", date_format: str) -> np.ndarray | None:
     return times.dt.tz_localize(None).to_numpy("M8[us]")
 
 
-def _clock(parts: "pd.DataFrame", *, dated: bool) -> np.ndarray:
+def _clock(parts: pd.DataFrame, *, dated: bool) -> np.ndarray:
     """The time since midnight. Without a date the hours may pass 24, as in a stopwatch's column."""
     hour, minute, second, zone_hour, zone_minute = (
         parts[name].fillna("0").str.replace(",", ".").to_numpy(float)
@@ -109,7 +104,7 @@ def _clock(parts: "pd.DataFrame", *, dated: bool) -> np.ndarray:
     return np.round((60 * minutes + second) * 1e6).astype("m8[us]")
 
 
-def _dates(days: "pd.Series", date_format: str | None) -> dict[str, date] | None:
+def _dates(days: pd.Series, date_format: str | None) -> dict[str, date] | None:
     """The date that each distinct cell stands for; None if the first are in no spelling that is known."""
     tidy = [_tidied(day) for day in days]
     # A given format that names the date alone also settles a column whose cells have a time after the date.

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from lfp_lightning.data.tables.cells import CellError
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _SPACERS = "'’ \xa0\u202f"
 _SEPARATORS = {".": "," + _SPACERS, ",": "." + _SPACERS}
@@ -29,7 +26,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return None if not votes else "." if votes > 0 else ","
 
 
-def choose_mark(text: "pd.Series", elsewhere: str | None, *, point_is_usual: bool) -> str:
+def choose_mark(text: pd.Series, elsewhere: str | None, *, point_is_usual: bool) -> str:
     """A column's decimal mark: the one that its own numbers show, or else the one ``elsewhere`` in the file.
 
     Raises:
@@ -54,10 +51,8 @@ def choose_mark(text: "pd.Series", elsewhere: str | None, *, point_is_usual: boo
     return mark
 
 
-def to_numbers(text: "pd.Series", mark: str) -> np.ndarray:
+def to_numbers(text: pd.Series, mark: str) -> np.ndarray:
     """The cells as floats, with NaN for any that is no number under this decimal mark."""
-    import pandas as pd
-
     grouped = text.str.fullmatch(_GROUPED[mark].pattern)
     text = text.mask(grouped, text.str.translate(str.maketrans("", "", _SEPARATORS[mark])))
     marks = {"−": "-", **({",": ".", ".": "?"} if mark == "," else {})}

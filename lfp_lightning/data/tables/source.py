@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,15 @@ from lfp_lightning.data.tables.time_axis import TimeAxis
 
 # The parsed values, their float64 table and its shuffled copy are alive together.
 _BYTES_PER_VALUE = 24
+
+
+class Spelling(NamedTuple):
+    """What the user has said about how a file is written. Whatever is None is found from the file."""
+
+    delimiter: str | None
+    decimal: str | None
+    header: bool | None
+    encoding: str
 
 
 @dataclass

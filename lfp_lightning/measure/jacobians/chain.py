@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from types import NoneType
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.internals import FORWARD_HOOKS
 
-Layer = Callable[[Tensor], Any]
+Layer = Callable[[Tensor], object]  # a tensor, or a tuple that starts with one
 
 WHOLE_MODEL = "whole model"
 _ELEMENTWISE = (
@@ -86,19 +87,23 @@ def _is_altered(module: nn.Module) -> bool:
 
 def as_dense(layer: Layer) -> Dense | None:
     """The layer as a :class:`Dense`, if it is exactly that: no subclass, hook or patch that might change it."""
-    if isinstance(layer, Dense):
-        return layer
-    parts: list[Any] = list(layer) if type(layer) is nn.Sequential else [layer]
-    if len(parts) not in (1, 2) or type(parts[0]) is not nn.Linear:
-        return None
-    activation = parts[1] if len(parts) == 2 else nn.Identity()
-    modules: list[Any] = [layer, *parts]
-    if type(activation) not in _ELEMENTWISE or any(map(_is_altered, modules)):
-        return None
-    return Dense(parts[0].weight, parts[0].bias, torch.tanh if type(activation) is nn.Tanh else activation)
+    dense = _dense_module(layer) if isinstance(layer, nn.Module) else layer
+    if isinstance(dense, Dense) and {type(dense.weight), type(dense.bias)} <= {Tensor, nn.Parameter, NoneType}:
+        return dense
+    return None
 
 
-def weights_of(layers: Iterable[Any]) -> list[Tensor]:
+def _dense_module(layer: nn.Module) -> Dense | None:
+    linear, *rest = list(layer) if type(layer) is nn.Sequential and len(layer) else [layer]
+    activation = rest[0] if rest else nn.Identity()
+    if len(rest) > 1 or type(linear) is not nn.Linear or type(activation) not in _ELEMENTWISE:
+        return None
+    if any(map(_is_altered, [layer, linear, activation])):
+        return None
+    return Dense(linear.weight, linear.bias, torch.tanh if type(activation) is nn.Tanh else activation)
+
+
+def weights_of(layers: Iterable[object]) -> list[Tensor]:
     """Each matrix or kernel of the modules among ``layers``, once."""
     owned = (
         [layer.weight] if isinstance(layer, Dense) else layer.parameters() if isinstance(layer, nn.Module) else ()

@@ -4,7 +4,7 @@ A block of vectors has shape ``(n, p, size)``: for each of n inputs, p flattened
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -120,7 +120,7 @@ def jacobians(chain: LayerChain, dtype: torch.dtype) -> Iterator[Jacobian]:
         yield jacobian if has_float64(state.device) else HostJacobian(jacobian)
 
 
-def output_and_slope(activation: Layer, z: Tensor) -> tuple[Tensor, Tensor]:
+def output_and_slope(activation: Callable[[Tensor], Tensor], z: Tensor) -> tuple[Tensor, Tensor]:
     """σ(z) and σ′(z), for an activation that acts on each unit alone."""
     if activation is torch.tanh:
         return _tanh_and_slope(z)
@@ -148,7 +148,7 @@ def _is_moderate(state: Tensor) -> bool:
     return smallest.item() * limit > 1 and largest.item() < limit
 
 
-def _in_precision(layer: Layer, dtype: torch.dtype, state: Tensor) -> Tensor:
+def _in_precision(layer: Layer, dtype: torch.dtype, state: Tensor) -> object:
     with Precision(dtype):
         return layer(state)
 

@@ -1,7 +1,7 @@
 """Tell where the inputs lie in a tensor, and whether they stay apart, by moving one of them and watching the rest."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -57,6 +57,6 @@ def close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() <= 1e-5 * first.norm())
 
 
-def same_noise(x: Tensor) -> Any:
+def same_noise(x: Tensor) -> AbstractContextManager[None]:
     """Whatever runs next draws the same random numbers as the code inside this context."""
     return torch.random.fork_rng([] if x.device.type == "cpu" else [x.device], device_type=x.device.type)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 _CASTS = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[object], object], value: Any) -> Any:
     """Apply ``function`` to everything inside nested plain lists, tuples and dicts."""
     if type(value) in (list, tuple):
         return type(value)(map_leaves(function, item) for item in value)
@@ -32,14 +32,16 @@ class Precision(TorchFunctionMode):
         super().__init__()
         self.dtype = dtype
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
+    ) -> object:
         args, kwargs = map_leaves(self._cast, (args, kwargs or {}))
         if func in _CASTS and args[0].is_floating_point():
             return args[0]
         result = func(*args, **kwargs)
         return self._cast(result) if isinstance(result, Tensor) else result
 
-    def _cast(self, value: Any) -> Any:
+    def _cast(self, value: object) -> object:
         if isinstance(value, Tensor) and value.is_floating_point():
             return value.to(self.dtype)
         if isinstance(value, Tensor) and value.is_complex():

@@ -6,7 +6,7 @@ the branches that Python took. Shapes and masks are recorded as they were, so a 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -28,8 +28,8 @@ class Slot:
 
 @dataclass
 class Operation:
-    function: Callable[..., Any]
-    arguments: tuple[Any, dict[str, Any]]
+    function: Callable[..., object]
+    arguments: tuple[Sequence, dict[str, object]]
     reads: list[int]
     writes: list[int]
     parameters: list[nn.Parameter]
@@ -56,7 +56,7 @@ class Tape(TorchFunctionMode):
     """
 
     def __init__(
-        self, forward: Callable[[Tensor], Any], x: Tensor, source: Source, replacement: Tensor | None = None
+        self, forward: Callable[[Tensor], object], x: Tensor, source: Source, replacement: Tensor | None = None
     ) -> None:
         super().__init__()
         self.start: Tensor | None = None
@@ -82,7 +82,9 @@ class Tape(TorchFunctionMode):
         self.output_slot: int | None = self._slots.get(output)
         self.operations = self._needed() if self._replayable else []
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
+    ) -> object:
         arguments = (args, kwargs or {})
         result = func(*args, **arguments[1])
         outputs = _tensors(result)
@@ -122,7 +124,7 @@ class Tape(TorchFunctionMode):
         self._slot_count += 1
         return self._slot_count - 1
 
-    def _as_slot(self, leaf: Any) -> Any:
+    def _as_slot(self, leaf: object) -> object:
         return Slot(self._slots[leaf]) if isinstance(leaf, Tensor) and leaf in self._slots else leaf
 
     def _needed(self) -> list[Operation]:
@@ -154,7 +156,7 @@ class Segment:
         return values[self.last].movedim(self.last_axis, 0)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()

@@ -1,7 +1,7 @@
 """Fourier sums over scattered points: F(ξ) = (1/n) Σⱼ vⱼ exp(−i ξ·xⱼ), with ξ in radians per input unit."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -52,16 +52,16 @@ class EvenFourierSum:
         self._dense = FourierSum(t[:, None], self.frequencies[:, None]) if small else None
 
     @cached_property
-    def _plan(self) -> Any:
+    def _transform(self) -> Callable[[np.ndarray], np.ndarray]:
         import finufft
 
         modes = (2 * len(self.frequencies) + 1,)
         plan = finufft.Plan(1, modes, eps=_NUFFT_TOLERANCE, isign=-1, nthreads=torch.get_num_threads())
         plan.setpts(self._angles.numpy())
-        return plan
+        return plan.execute
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_plan"}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_transform"}
 
     def __call__(self, values: Tensor) -> Tensor:
         """Real ``values`` (n, outputs) to complex coefficients (count, outputs)."""
@@ -73,7 +73,7 @@ class EvenFourierSum:
             pair = values.numpy()[:, first : first + 2]
             # Two real columns share one complex transform, and part again by conjugate symmetry.
             packed = pair.astype(complex) if pair.shape[1] == 1 else np.ascontiguousarray(pair).view(complex)
-            modes = self._plan.execute(packed[:, 0])
+            modes = self._transform(packed[:, 0])
             positive, mirrored = modes[count + 1 :], modes[:count][::-1].conj()
             columns += [(positive + mirrored) / 2, (positive - mirrored) / 2j][: pair.shape[1]]
         return torch.from_numpy(np.stack(columns, axis=1) / len(values))

@@ -1,7 +1,6 @@
 """The thing itself, small enough to keep at many steps: one image, field or series of a target."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ class Scene:
             (H, W), (H, W, 3) or (n,) with NaN where there is no point, and ``x``, ``extent``, ``axes`` and ``inputs``.
     """
 
-    def __init__(self, elements: Tensor, target: Tensor, kind: str, **context: Any) -> None:
+    def __init__(self, elements: Tensor, target: Tensor, kind: str, **context: object) -> None:
         self._elements = elements
         self.context = {"kind": kind, "x": None, "extent": None, "inputs": None, "held_out": None} | context
         # Half precision is enough for a picture's colours, but not for a field on a large mean.

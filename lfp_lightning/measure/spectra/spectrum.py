@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypedDict, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lfp_lightning.measure.spectra.projection import ProjectionBasis, principal_
 from lfp_lightning.measure.spectra.rings import AxesBasis, GridBasis
 from lfp_lightning.measure.spectra.scales import output_weights
 from lfp_lightning.measure.spectra.walsh import MOST_INPUTS, WalshBasis, cube_corners
+from lfp_lightning.record import SpectrumReading
 
 BasisName = Literal["auto", "projection", "fft", "walsh"]
 Frequencies = Sequence[float] | Sequence[Sequence[float]] | Tensor
@@ -28,16 +29,6 @@ _LEAST_FILL = 1 / 16
 # A target coefficient this far below the target's spread is rounding, and no relative error can be formed with it.
 _ABSENT = 1e-6
 _FEWEST_TO_DETREND = 8
-
-
-class Comparison(TypedDict):
-    """What :meth:`TargetSpectrum.compare` gives."""
-
-    output: Tensor
-    error: Tensor
-    mean_error: float
-    grid_output: Tensor
-    grid_error: Tensor
 
 
 def as_rows(values: Tensor) -> Tensor:
@@ -167,7 +158,7 @@ class TargetSpectrum:
         """The relative error of ``output`` (n, ...) at ``frequencies``, (K,)."""
         return self._relative(self._at_frequencies(self._level(self._rows(output) - self._y)))
 
-    def compare(self, output: Tensor) -> Comparison:
+    def compare(self, output: Tensor) -> SpectrumReading:
         """Everything about one output.
 
         Returns:

@@ -39,16 +39,6 @@ class Unit:
     domain: str = "image"
     seconds: float | None = None
 
-    @property
-    def label(self) -> str:
-        """The title of an axis of :meth:`value`."""
-        return {
-            "period": "period (steps)",
-            "cycles": f"frequency (cycles per {self.domain})",
-            "radians": "frequency (radians per input unit)",
-            "degree": "degree (inputs that act together)",
-        }[self.kind]
-
     def value(self, frequency: float) -> float:
         """``frequency`` in this unit. A period is kept between two steps and the series' length."""
         if self.kind == "period":

@@ -4,7 +4,7 @@ Here a is what the layer takes at a position, and δ the derivative of the netwo
 """
 
 from collections import Counter
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ Layer = nn.Linear | nn.Conv2d
 Factors = dict[Layer, tuple[Tensor, Tensor]]
 
 
-def _is_plain(layer: nn.Module) -> bool:
+def _is_plain(layer: nn.Module) -> TypeGuard[Layer]:
     if isinstance(layer, nn.Conv2d) and (
         layer.groups > 1 or layer.padding_mode != "zeros" or layer.padding in ("same", "valid")
     ):
@@ -66,9 +66,7 @@ def factorising_layers(network: nn.Module, x: Tensor, *, positions: bool) -> tup
     Without ``positions``, layers that have several are left out.
     """
     owners = Counter(id(parameter) for _, parameter in network.named_parameters(remove_duplicate=False))
-    candidates: list[Any] = [
-        m for m in network.modules() if _is_plain(m) and all(owners[id(p)] == 1 for p in m.parameters())
-    ]
+    candidates = [m for m in network.modules() if _is_plain(m) and all(owners[id(p)] == 1 for p in m.parameters())]
     output, calls = _trace(network, candidates, x)
     if not output.requires_grad:
         raise NotApplicableError(

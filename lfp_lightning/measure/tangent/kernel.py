@@ -1,6 +1,7 @@
 """The empirical tangent kernel of any module."""
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -132,19 +133,10 @@ class _Gram:
 
 def _column_groups(parameters: _Parameters, size: int) -> Iterator[dict[str, slice]]:
     """The flattened parameters, cut into groups of ``size`` entries."""
-    group: dict[str, slice] = {}
-    room = size
-    for name, parameter in parameters.items():
-        start = 0
-        while start < parameter.numel():
-            taken = min(room, parameter.numel() - start)
-            group[name] = slice(start, start + taken)
-            start, room = start + taken, room - taken
-            if not room:
-                yield group
-                group, room = {}, size
-    if group:
-        yield group
+    edges = [0, *accumulate(parameter.numel() for parameter in parameters.values())]
+    for first in range(0, edges[-1], size):
+        parts = (slice(max(first, a) - a, min(first + size, b) - a) for a, b in pairwise(edges))
+        yield {name: part for name, part in zip(parameters, parts, strict=True) if part.start < part.stop}
 
 
 def _jacobian(

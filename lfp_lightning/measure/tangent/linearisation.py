@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -23,6 +23,7 @@ from lfp_lightning.core.write_guard import WriteGuard
 from lfp_lightning.measure.tangent.attention import with_the_runs_masks
 from lfp_lightning.measure.tangent.rules import EXACT_RULES, FAST_RULES, batch_norm
 
+T = TypeVar("T")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -78,7 +79,7 @@ class Linearisation:
             if origin.grad is not None:
                 weight.grad, origin.grad = origin.grad if weight.grad is None else weight.grad + origin.grad, None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         tensors = {name: self.weights[name] for name in self.origin} | self.buffers
         return {
             "networks": self.networks,
@@ -119,7 +120,7 @@ class Pass(WriteGuard):
         linearisation: Linearisation,
         *,
         through_tangent: bool = False,
-        joins_at: Callable[[Any], bool] | None = None,
+        joins_at: Callable[[Callable], bool] | None = None,
     ) -> None:
         super().__init__(list(linearisation.origin.values()))
         self._linearisation, self._joins_at = linearisation, joins_at
@@ -136,8 +137,8 @@ class Pass(WriteGuard):
         with unrecorded():
             self._snapshot = snapshot
             self._names = {id(parameter): name for name, parameter in model.named_parameters() if name in own.origin}
-            self._plain: dict[int, Any] = {key: own.weights[name] for key, name in self._names.items()}
-            self._tangents: dict[int, Any] = {
+            self._plain: dict[int, Tensor] = {key: own.weights[name] for key, name in self._names.items()}
+            self._tangents = {
                 id(buffer): tuple(own.buffers[name.replace("running_mean", f"{s}_tangent")] for s in _STATISTICS)
                 for name, buffer in own.buffers.items()
                 if name.endswith("running_mean")
@@ -157,7 +158,7 @@ class Pass(WriteGuard):
         for name in own.buffers:  # a step may have assigned a new tensor
             own.buffers[name] = owners[name][name.rpartition(".")[2]].detach()
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., T], *args: object) -> T:
         """``function(*args)``, which runs the model: its step, or its call on some inputs."""
         if self._linearisation.networks:
             return function(*args)
@@ -166,7 +167,7 @@ class Pass(WriteGuard):
         output = function(*args)
         return self._join(output) if self._level is not None and self._joins_at is None else output
 
-    def run(self, func: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Callable, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if self._level is None:
             return func(*args, **kwargs)
         if self._joins_at is not None and self._joins_at(func):
@@ -174,10 +175,10 @@ class Pass(WriteGuard):
             return func(*args, **kwargs)
         return self._rules.get(func, func)(*args, **kwargs)
 
-    def _batch_norm(self, fast: bool, input: Tensor, running_mean: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+    def _batch_norm(self, fast: bool, input: Tensor, running_mean: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return batch_norm(self._tangents.get(id(running_mean)), fast, input, running_mean, *args, **kwargs)
 
-    def _forward(self, forward: Callable, last: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, forward: Callable[..., T], last: bool, /, *args: object, **kwargs: object) -> T:
         if self._inside:
             return forward(*args, **kwargs)
         if self._level is None:
@@ -206,7 +207,7 @@ class Pass(WriteGuard):
             return forward_ad.make_dual(origin.detach(), weight - origin.detach())
         return forward_ad.make_dual(origin, weight.detach() - origin.detach())
 
-    def _join(self, output: Any) -> Any:
+    def _join(self, output: T) -> T:
         output = map_tensors(self._value_plus_tangent, output)
         # A loss that differentiates the output, as a PINN's does, must not meet tangents in the saved graph.
         self._leave_level()

@@ -1,6 +1,6 @@
 """LSTM and GRU in plain operations. Off the CPU, torch's fused cells have no forward-mode rule, even without cuDNN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from lfp_lightning.core.internals import DECOMPOSITIONS
 
 
-def _stacked(fused: Callable, operation: Any, input: Tensor, *args: Any) -> Any:
+def _stacked(fused: Callable, operation: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """``torch.lstm`` or ``torch.gru``, a layer at a time: torch's own decomposition leaves out the dropout between."""
     if input.is_cpu:
         return fused(input, *args)
@@ -30,13 +30,22 @@ def _stacked(fused: Callable, operation: Any, input: Tensor, *args: Any) -> Any:
     return input.transpose(0, 1) if batch_first else input, *map(torch.cat, zip(*ends, strict=True))
 
 
-def _lstm_cell(input: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+def _lstm_cell(
+    input: Tensor,
+    state: Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     write, forget, candidate, read = (F.linear(input, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, -1)
     cell = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
     return read.sigmoid() * cell.tanh(), cell
 
 
-def _gru_cell(input: Tensor, state: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Tensor:
+def _gru_cell(
+    input: Tensor, state: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+) -> Tensor:
     new, old = F.linear(input, w_ih, b_ih).chunk(3, -1), F.linear(state, w_hh, b_hh).chunk(3, -1)
     reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
     candidate = (new[2] + reset * old[2]).tanh()

@@ -4,7 +4,7 @@ torch's rules for a linear layer and a convolution also multiply tangents that a
 take a dozen passes over the activations, and that for pooling copies channels-last tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,13 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from lfp_lightning.core.internals import WEIGHT_NORM
 from lfp_lightning.measure.tangent.recurrent import RECURRENT_RULES
 
-Pair = tuple[Any, Any]
 
-
-def _split(tensor: Tensor | None) -> Pair:
+def _split(tensor: Tensor | None) -> tuple[Any, Tensor | None]:
     return (None, None) if tensor is None else unpack_dual(tensor)
 
 
 def _affine(
-    layer: Callable, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kw: Any
+    layer: Callable, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: object, **kw: object
 ) -> Tensor:
     (x, dx), (w, dw), (b, db) = _split(input), _split(weight), _split(bias)
     if dw is None and (dx is None or db is not None):
@@ -50,7 +48,11 @@ def _max_pool(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _layer_norm(
-    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     (x, dx), (w, dw), (b, db) = _split(input), _split(weight), _split(bias)
     if dx is None or (w is not None and w.dtype != x.dtype) or torch.is_autocast_enabled(x.device.type):
@@ -77,8 +79,9 @@ def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def batch_norm(
-    tangents: Pair | None, fast: bool, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None,
-    bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    tangents: Sequence[Tensor] | None, fast: bool, input: Tensor, running_mean: Tensor, running_var: Tensor,
+    weight: Tensor | None = None, bias: Tensor | None = None, training: bool = False, momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> Tensor:  # fmt: skip
     """``F.batch_norm``, whose running statistics have these ``tangents``.
 

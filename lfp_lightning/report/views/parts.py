@@ -1,10 +1,11 @@
 """What a view consists of, and the pieces that several views share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Generic
 
 import numpy as np
+from torch import Tensor
 
 from lfp_lightning.finding import Finding, Score
 from lfp_lightning.history import Column, Getter, as_array, column, peak_key, peak_labels, shape_of
@@ -29,7 +30,7 @@ class View(Generic[R]):
     charts: Callable[[Record[R]], Iterable[Chart]]  # blank ones are dropped
     findings: Callable[[Record[R]], Iterable[Finding]]  # with keys that lack the diagnostic's name
     scores: Callable[[Record[R]], Iterable[Score]]  # the few figures by which runs are compared
-    columns: Callable[[Record[R], R], Mapping[str, Any]]  # a reading's vectors in the table, beside its scalars
+    columns: Callable[[Record[R], R], Mapping[str, object]]  # a reading's vectors in the table, beside its scalars
 
 
 def percent_axis(quantity: str) -> Axis:
@@ -93,18 +94,20 @@ def heatmap(
     return Heatmap(label, columns[across], rows[up], values[np.ix_(across, up)].T, limits)
 
 
-def frequency_axis(record: Record, **options: Any) -> Axis:
+def frequency_axis(
+    record: Record, *, limits: tuple[float, float] | None = None, names: Sequence[str] | None = None
+) -> Axis:
     label = capitalised(record.context.get("axis_label", "frequency"))
-    return Axis(label, whole=record.context.get("basis") == "walsh", **options)
+    return Axis(label, whole=record.context.get("basis") == "walsh", limits=limits, names=names)
 
 
-def numbered(reading: Mapping[str, Any], first: int = 0) -> dict[str, float]:
+def numbered(reading: Mapping[str, object], first: int = 0) -> dict[str, float]:
     """A column of the table for each entry of each short vector."""
     short = {key: v for key, v in reading.items() if len(shape := shape_of(v) or ()) == 1 and shape[0] <= _SPREAD_UP_TO}
     return {f"{key}_{i}": entry for key, v in short.items() for i, entry in enumerate(as_array(v).tolist(), first)}
 
 
-def by_peak(record: Record, name: str, vector: Any) -> dict[str, float]:
+def by_peak(record: Record, name: str, vector: Tensor) -> dict[str, float]:
     """A column of the table for each of the target's peaks, named like the logged scalars."""
     keys = (peak_key(name, label) for label in peak_labels(record, len(vector)))
     return dict(zip(keys, as_array(vector).tolist(), strict=True))

@@ -1,9 +1,10 @@
 """The network at one reading, beside its target and its prediction: as a function and as a spectrum."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from lfp_lightning.history import Column, as_array, column
 from lfp_lightning.record import FitReading, Record
@@ -74,7 +75,7 @@ def _dots(record: Record, ranks: np.ndarray, network: Column) -> list[Series]:
     ]
 
 
-def _curves(record: Record, x: Any, network: Column, target: Any) -> list[Series]:
+def _curves(record: Record, x: Tensor, network: Column, target: Tensor | None) -> list[Series]:
     """A thin target over a wide network: both stay visible where they coincide."""
     wide = Series("Network", x, network, style.NETWORK, "wide")
     return [wide] if target is None else [wide, Series(f"Target{on_probe(record)}", x, target, style.TARGET, "thin")]

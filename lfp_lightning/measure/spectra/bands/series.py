@@ -94,9 +94,8 @@ class SeriesSplitter(Splitter):
         """``signals`` (S, P) on every node of the box's grid, (S, K), and the variance that holes turn into noise."""
         coefficients, variance = self._coefficients(signals)
         dims = tuple(range(1, len(self.box.shape) + 1))
-        return torch.fft.ifftn(coefficients.view(-1, *self.box.shape), dim=dims, norm="forward").real.flatten(
-            1
-        ), variance
+        series = torch.fft.ifftn(coefficients.view(-1, *self.box.shape), dim=dims, norm="forward")
+        return series.real.flatten(1), variance
 
     def trend(self, signals: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean and the tilt of ``signals`` (S, P) at the points."""
