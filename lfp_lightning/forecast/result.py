@@ -5,16 +5,19 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.periods import period_text
+from lfp_lightning.forecast.figure import draw_errors, draw_function
 from lfp_lightning.linear.model import LinearModel
 from lfp_lightning.linear.solvers import Solver
 from lfp_lightning.measure.spectra.spectrum import TargetSpectrum
+from lfp_lightning.report import style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -124,11 +127,20 @@ class Forecast:
 
     def plot(self, steps: int | None = None) -> "Figure":
         """Each frequency's error over training, beside the function after ``steps``, by default at the end."""
-        from lfp_lightning.forecast.figure import draw_forecast
+        figure = style.new_figure(11, 4)
+        error_axes, function_axes = figure.subplots(1, 2)
+        last = max((self.max_steps if step is None else 4 * step for step in self.steps), default=0)
+        grid = np.unique(np.geomspace(1, min(max(last, 10), self.max_steps), 200).round().astype(int)).tolist()
+        curves = list(zip(self.periods or self.labels, self.errors(grid).T, strict=True))
+        draw_errors(error_axes, grid, curves, self.threshold, "period" if self.periods else self._spectrum.axis_label)
+        classifier = self.loss == "cross_entropy"
+        steps = self.max_steps if classifier and steps is None else steps
+        training = self.x, self.y
+        draw_function(function_axes, partial(self.predict, steps=steps), training, self.held_out, classifier=classifier)
+        function_axes.set_title("The function it ends at" if steps is None else f"The function after {steps:,} steps")
+        return figure
 
-        return draw_forecast(self, self._spectrum.axis_label, steps)
-
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """The forecast as JSON data."""
         rows = zip(self.labels, self.frequencies.tolist(), self._amplitudes(), self.steps, strict=True)
         settings = ("method", "loss", "threshold", "max_steps", "lr", "momentum", "nesterov", "max_lr", "converges")

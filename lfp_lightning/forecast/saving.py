@@ -2,7 +2,6 @@
 
 import csv
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +15,14 @@ _MAX_LISTED_FEATURES = 256  # more are an image's pixels, which nobody reads in 
 
 
 def save_forecast(
-    forecast: Forecast | PilotForecast, directory: Path, *, data: Any = None, steps: int | None = None
+    forecast: Forecast | PilotForecast, directory: Path, *, data: object = None, steps: int | None = None
 ) -> list[str]:
     """Write the files and return their names. A ``TableData`` lends its column names and units to the table."""
     write_json(directory / "summary.json", forecast.to_dict())
     if isinstance(forecast, Forecast) and not forecast.converges:
         return ["summary.json"]
-    figure, files = (
-        forecast.plot(steps) if isinstance(forecast, Forecast) else forecast.plot(),
-        ["forecast.png", "forecast.pdf"],
-    )
+    figure = forecast.plot(steps) if isinstance(forecast, Forecast) else forecast.plot()
+    files = ["forecast.png", "forecast.pdf"]
     for file in files:
         figure.savefig(directory / file, dpi=130)
     if isinstance(forecast, Forecast) and forecast.x[0].numel() <= _MAX_LISTED_FEATURES:
@@ -34,8 +31,8 @@ def save_forecast(
     return ["summary.json", *files]
 
 
-def _save_function(forecast: Forecast, path: Path, data: Any, steps: int | None) -> None:
-    x = shown_inputs(forecast)
+def _save_function(forecast: Forecast, path: Path, data: object, steps: int | None) -> None:
+    x = shown_inputs((forecast.x, forecast.y), forecast.held_out)
     inputs, outputs = x.reshape(len(x), -1).double(), forecast.predict(x, steps)
     features = getattr(data, "feature_names", None) or [f"x{i}" for i in range(inputs.shape[1])]
     if forecast.loss == "cross_entropy":
