@@ -34,7 +34,7 @@ class DenseJacobian:
                 "output of the one before it, and the first must take the inputs."
             )
         self._weight, bias = layer.parameters_in(state.dtype)
-        self.output, slope = output_and_slope(layer.activation, F.linear(state, self._weight, bias))
+        self.output, slope = _output_and_slope(layer.activation, F.linear(state, self._weight, bias))
         self._slope = slope[:, None]
 
     def push(self, block: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def jacobians(chain: LayerChain, dtype: torch.dtype) -> Iterator[Jacobian]:
         yield jacobian if has_float64(state.device) else HostJacobian(jacobian)
 
 
-def output_and_slope(activation: Callable[[Tensor], Tensor], z: Tensor) -> tuple[Tensor, Tensor]:
+def _output_and_slope(activation: Callable[[Tensor], Tensor], z: Tensor) -> tuple[Tensor, Tensor]:
     """σ(z) and σ′(z), for an activation that acts on each unit alone."""
     if activation is torch.tanh:
         return _tanh_and_slope(z)

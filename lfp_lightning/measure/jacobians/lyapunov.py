@@ -1,7 +1,7 @@
 """Lyapunov exponents through depth: how fast a network's layers shrink or stretch a small change of its input."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lfp_lightning.core.devices import float64_device, has_float64
 from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.internals import unrecorded
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.measure.jacobians.chain import Dense, LayerChain, as_dense
-from lfp_lightning.measure.jacobians.dense_growth import dense_top_growth
 from lfp_lightning.measure.jacobians.growth import qr_growth, singular_growth
 from lfp_lightning.measure.jacobians.jacobian import jacobians
 from lfp_lightning.measure.jacobians.layers import Network, layer_chain
@@ -240,10 +240,11 @@ def _precision(chain: LayerChain, k: int) -> torch.dtype:
 def _growth(chain: LayerChain, k: int, method: str, seed: int, offset: int) -> list[Tensor]:
     size, dtype = chain.start[0].numel(), _precision(chain, k)
     draw = partial(random_block, range(offset, offset + len(chain.start)), seed, float64_device(chain.start.device))
-    if method == "qr":
-        block = draw(k, size)
-        shortcut = dense_top_growth(chain, block, dtype) if k == 1 else None
-        total, by_layer, converged = shortcut or qr_growth(jacobians(chain, dtype), block)
-    else:
-        total, by_layer, converged = singular_growth(list(jacobians(chain, dtype)), size, k, draw)
+    # Through plain dense layers none of the user's code runs, so the write guard would only slow each operation.
+    plain = type(chain.start) is Tensor and chain.start.ndim == 2 and all(map(as_dense, chain.layers))
+    with unrecorded() if plain else nullcontext():
+        if method == "qr":
+            total, by_layer, converged = qr_growth(jacobians(chain, dtype), draw(k, size))
+        else:
+            total, by_layer, converged = singular_growth(list(jacobians(chain, dtype)), size, k, draw)
     return [nn.functional.pad(total, (0, k - total.shape[1]), value=-torch.inf), by_layer, converged]
