@@ -6,12 +6,14 @@ without this package.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
+from lfp_lightning.contexts import Context
 from lfp_lightning.core.columns import Packer, unpack
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.files import replacing
@@ -24,7 +26,27 @@ _WHOLE_UP_TO = 256  # readings
 _VERSION_KEY = "lfp_lightning_format"
 
 Reading = dict[str, Any]
+State = dict[str, Any]  # tensors and primitives, as a checkpoint holds them
 R = TypeVar("R", bound=Mapping[str, Any])
+
+
+class Cause(StrEnum):
+    """Why a reading failed."""
+
+    DIVERGED = "diverged"  # The weights or the outputs are not finite.
+    NOT_APPLICABLE = "not_applicable"
+    OUT_OF_MEMORY = "out_of_memory"
+    USAGE = "usage"
+    ERROR = "error"
+
+
+class Failure(TypedDict):
+    """A reading that raised."""
+
+    step: int
+    epoch: int
+    error: str
+    cause: NotRequired[str]  # the value of a Cause; earlier releases stored none
 
 
 class Position(TypedDict, total=False):
@@ -134,21 +156,34 @@ class Record(Generic[R]):
         kind: The name of the report's view that shows it, such as ``"spectrum"`` or ``"plugin"``.
         history: One dict per reading, each with ``step`` and ``epoch``.
         context: What holds for the whole run, such as the target's spectrum. ``notes`` lists failed assumptions.
-        failures: Readings that raised, each with ``step``, ``epoch`` and ``error``.
+        failures: Readings that raised, each with ``step``, ``epoch``, ``error`` and ``cause``.
         figure_png: A plugin's own figure, as it was last drawn.
     """
 
     name: str
     kind: str = "plugin"
     history: list[R] = field(default_factory=list)
-    context: dict[str, Any] = field(default_factory=dict)
-    failures: list[dict[str, Any]] = field(default_factory=list)
+    context: Context = field(default_factory=Context)
+    failures: list[Failure] = field(default_factory=list)
     figure_png: bytes | None = None
 
     def __post_init__(self) -> None:
         self._thinning = Packer(thin=True)
 
-    def to_state(self, *, thin: bool = False) -> dict[str, Any]:
+    def __getstate__(self) -> State:
+        return {name: value for name, value in vars(self).items() if name != "_thinning"}
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    def divergences(self) -> list[int]:
+        """The steps of the readings that met NaN or infinity, if no later reading was sound."""
+        last = self.history[-1]["step"] if self.history else -1
+        steps = [failure["step"] for failure in self.failures if failure_cause(failure) is Cause.DIVERGED]
+        return [step for step in steps if step >= last]
+
+    def to_state(self, *, thin: bool = False) -> State:
         """The stored form.
 
         Args:
@@ -179,7 +214,13 @@ class Record(Generic[R]):
         columns = state["columns"] if state[_VERSION_KEY] > 1 else _columns_of_format_1(state["columns"])
         history = unpack(columns, state["readings"])
         figure = None if state["figure_png"] is None else state["figure_png"].cpu().numpy().tobytes()
-        return Record(state["name"], state["kind"], history, dict(state["context"]), list(state["failures"]), figure)
+        return Record(state["name"], state["kind"], history, state["context"].copy(), list(state["failures"]), figure)
+
+
+def failure_cause(failure: Failure) -> Cause:
+    """The stored cause, or for an earlier release's failure the one that its text tells."""
+    told = Cause.DIVERGED if failure["error"].startswith(FloatingPointError.__name__) else Cause.ERROR
+    return Cause(failure.get("cause", told))
 
 
 def _columns_of_format_1(columns: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from lfp_lightning.callbacks.engine import compatibility
+from lfp_lightning.callbacks.lightning import compatibility
 
 ROOT = Path(__file__).parents[1]
 

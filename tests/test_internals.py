@@ -20,7 +20,6 @@ from lfp_lightning.core.errors import NotApplicableError
 
 PACKAGE = Path(lfp_lightning.__file__).parent
 EXEMPT = ("core/internals.py",)
-EXEMPT += ("callbacks/", "forecast/pilot.py")
 LIBRARIES = ("torch", "pytorch_lightning", "lightning", "lightning_fabric", "wandb")
 PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_make", "_getframe"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")

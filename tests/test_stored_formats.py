@@ -17,10 +17,8 @@ from tests.stored_problems import PROBLEMS, train
 STORED = Path(__file__).parent / "stored"
 # Each is a list of callbacks after `fit`. The .pt beside it has the weights, and what that release itself gave.
 PICKLES = sorted(path.name.removesuffix(".pkl.xz") for path in STORED.glob("pickle-*.pkl.xz"))
-moved = pytest.mark.xfail(strict=True, raises=ModuleNotFoundError, reason="The pickle names modules that have moved.")
-each_pickle = pytest.mark.parametrize(
-    "stem", [stem if stem == "pickle-2-closed-form" else pytest.param(stem, marks=moved) for stem in PICKLES]
-)
+
+each_pickle = pytest.mark.parametrize("stem", PICKLES)
 
 
 def test_a_checkpoint_of_format_1_resumes():
@@ -116,7 +114,6 @@ def test_a_pickle_keeps_its_history_and_arguments_and_can_be_pickled_again(stem)
             assert {name: getattr(diagnostic, name) for name in expected["arguments"]} == expected["arguments"]
 
 
-@moved
 @pytest.mark.parametrize("stem", ["pickle-1", "pickle-2"])
 def test_a_pickle_is_plotted_and_reported(stem):
     used = [one for one, expected in beside_expected(unpickled(stem), stem) if expected["steps"]]

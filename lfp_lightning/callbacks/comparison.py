@@ -13,26 +13,6 @@ from lfp_lightning.measure.spectra.spectrum import TargetSpectrum, as_rows
 from lfp_lightning.observing.term import Term
 
 _DISPLAYED_POINTS = 256
-_TOKEN_COLUMNS = 4096
-
-
-def holds_tokens(x: Tensor) -> bool:
-    return x.dtype in (torch.int32, torch.int64) and len(x.unique()) > 2
-
-
-def coordinates(term: Term) -> Tensor:
-    """The term's inputs as points in space; with none, the rows' numbers.
-
-    Token ids have no order, so each (position, token) gets an axis of its own.
-    """
-    x = torch.arange(float(len(term.target))) if term.inputs is None else term.inputs
-    x = torch.view_as_real(x) if x.is_complex() else x
-    if not holds_tokens(x):
-        return x
-    tokens = x.cpu().reshape(len(x), -1).unique(return_inverse=True)[1]
-    columns = (tokens * tokens.shape[1] + torch.arange(tokens.shape[1])).unique(return_inverse=True)[1]
-    width = min(int(columns.max()) + 1, _TOKEN_COLUMNS)
-    return torch.zeros(len(x), width).scatter_add_(1, columns % width, torch.ones(columns.shape))
 
 
 def declared_frequencies(diagnostic: Diagnostic) -> Any:

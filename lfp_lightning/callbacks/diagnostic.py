@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 import pytorch_lightning as pl
 import torch
@@ -11,31 +11,40 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from lfp_lightning import report
-from lfp_lightning.callbacks.engine.budget import Budget
-from lfp_lightning.callbacks.engine.compatibility import AnyCallback, has_lazy_layers
-from lfp_lightning.callbacks.engine.engine import Engine
-from lfp_lightning.callbacks.engine.options import Options, default_name_of, spell_out_options
-from lfp_lightning.callbacks.engine.ranks import Rows
-from lfp_lightning.callbacks.engine.run_data import RunData
-from lfp_lightning.callbacks.engine.schedule import Schedule
-from lfp_lightning.callbacks.probe import Probe, Target
+from lfp_lightning.callbacks.handoff import Handoff
+from lfp_lightning.callbacks.keeper import Keeper
+from lfp_lightning.callbacks.lightning.hooks import TrainerHooks
+from lfp_lightning.callbacks.pickles import VERSION, VERSION_KEY, upgraded
 from lfp_lightning.core.calling import Forward
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.unpacking import Unpack
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.observing.observation import Step
+from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.observing.replaying import has_training_step, run_step
 from lfp_lightning.observing.term import Term
-from lfp_lightning.record import Reading, Record
+from lfp_lightning.record import Failure, Reading, Record, State
+from lfp_lightning.watching.caller import Caller
+from lfp_lightning.watching.closing import Closing
+from lfp_lightning.watching.member import Member
+from lfp_lightning.watching.options import Options, default_name_of, spell_out_options
+from lfp_lightning.watching.plain_loop import PlainLoop
+from lfp_lightning.watching.probe import Probe, Target
+from lfp_lightning.watching.ranks import Ranks, Rows
+from lfp_lightning.watching.run_data import RunData
+from lfp_lightning.watching.schedule import Schedule
+from lfp_lightning.watching.sight import Sight
+from lfp_lightning.watching.watch import Watch
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class Diagnostic(AnyCallback):
+class Diagnostic(TrainerHooks):
     """A callback that reads the network on a fixed probe. A plugin writes :meth:`measure`, and nothing else need be.
 
-    This class keeps the schedule, draws the probe, switches to eval mode and back, restores every random number
-    generator, keeps DDP ranks in step, stores the history in checkpoints, and logs it.
+    The run's Watch keeps the schedule, draws the probe, switches to eval mode and back, restores every random number
+    generator, keeps DDP ranks in step, and logs the readings. The history is stored in checkpoints.
 
     Args:
         probe: ``(x, y)``, ``x`` alone, or a dataset. By default a few batches of the run's own data.
@@ -63,15 +72,17 @@ class Diagnostic(AnyCallback):
     default_probe_size: ClassVar[int] = 256
     default_split: ClassVar[str] = "train"
     fewest_readings: ClassVar[int] = 0  # that a run gets, whatever its budget
+    informs_verdict: ClassVar[bool] = False  # True reads it, under a budget, at steps that no clock has a say in
     stands_down_on_errors: ClassVar[bool] = False  # True warns, rather than raises, if its own code fails at the start
     reads_sharded_models: ClassVar[bool] = False  # True if it only calls the model, and alike on every rank
     sees_skipped_steps = False  # True saves a wait for the device, where a fused optimizer's step may be skipped there
     steps_draw_random_numbers = True  # False saves restoring the generators around per-step work
+    _working: ClassVar[tuple[str, ...]] = ()  # the attributes that a run builds anew, and a pickle leaves out
 
     def __init__(
         self,
         *,
-        probe: Any = None,
+        probe: object = None,
         probe_size: int | None = None,
         split: Literal["train", "val"] | None = None,
         every_n_epochs: int | None = 1,
@@ -84,18 +95,19 @@ class Diagnostic(AnyCallback):
         strict: bool = False,
         budget: float | None = None,
     ) -> None:
-        when = Schedule(every_n_epochs, every_n_steps, schedule)
-        self.options = Options(probe, probe_size, split, when, unpack, forward, target, name, strict, Budget(budget))
-        self._engine = Engine(self, Record(name or self.default_name or default_name_of(type(self)), self.kind))
+        when = every_n_epochs, every_n_steps, schedule
+        self.options = Options(probe, probe_size, split, *when, unpack, forward, target, name, strict, budget)
+        record: Record = Record(name or self.default_name or default_name_of(type(self)), self.kind)
+        self._keeper = Keeper(self, self._when, record)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if "__init__" in vars(cls):
             spell_out_options(cls, Diagnostic)
 
     # What a plugin writes
 
-    def measure(self, model: nn.Module, probe: Probe) -> Mapping[str, Any] | None:
+    def measure(self, model: nn.Module, probe: Probe) -> Mapping[str, object] | None:
         """One reading: numbers, strings, tensors or arrays by name. After the first, None stands for no reading.
 
         It is called on every rank with the whole probe, in eval mode, with rank 0's buffers and with gradients off.
@@ -112,7 +124,7 @@ class Diagnostic(AnyCallback):
         """The probe, where the user gave none."""
         return data.sample(self.options.split, self.default_split, self.options.probe_size, self.default_probe_size)
 
-    def before_batch(self, model: nn.Module, batch: Any, batch_idx: int) -> None:
+    def before_batch(self, model: nn.Module, batch: object, batch_idx: int) -> None:
         """Work on this rank's training batch. It sees the random numbers that the network is about to see."""
 
     def step_tensors(self) -> Sequence[Tensor]:
@@ -127,12 +139,14 @@ class Diagnostic(AnyCallback):
 
     def release(self) -> None:
         """Let go of whatever was kept for the run, such as tensors on its device."""
+        for name in self._working:
+            vars(self).pop(name, None)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """What a resumed run needs besides the history."""
         return {}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Take back what :meth:`get_state` gave, with its tensors on the CPU. It is called after :meth:`prepare`."""
 
     def scalars(self, reading: Reading) -> dict[str, float]:
@@ -152,19 +166,23 @@ class Diagnostic(AnyCallback):
     @property
     def trainer(self) -> pl.Trainer | None:
         """The Trainer, while one is running."""
-        return self._engine.reader.trainer
+        return getattr(self._keeper.member and self._member.loop, "trainer", None)
 
     @property
     def run_data(self) -> RunData | None:
-        """The Trainer's data, while one is running."""
-        return self._engine.reader.data
+        """The run's data, while one is under way."""
+        member = self._keeper.member
+        return member.data if member and member.data.exists else None
 
     def terms(self, model: nn.Module, probe: Probe) -> list[Term]:
         """What the loss compares, over the whole probe: one :class:`Term` for each of its parts, the main one first.
 
         The list is empty where the loss could not be read, or the user's points have no targets.
         """
-        return self._engine.reader.terms(model, probe)
+        member = self._keeper.member
+        if member and member.sight and probe is member.sight.probe:
+            return member.sight.look_anew(model).terms
+        return self._caller(model).look(model, probe).terms
 
     def steps(self, model: nn.Module, probe: Probe) -> Iterator[Step]:
         """The training step on each of the probe's batches: its ``loss`` and ``terms``, with gradients to the weights.
@@ -176,7 +194,7 @@ class Diagnostic(AnyCallback):
             raise NotApplicableError("The training step needs real batches. Leave out unpack=, forward= and (x, y).")
         steps = probe.observation.steps(model)
         while True:
-            with self._engine.reader.caller.run_dtype():
+            with self._caller(model).precision():
                 step = next(steps, None)
             if step is None:
                 return
@@ -184,7 +202,7 @@ class Diagnostic(AnyCallback):
 
     def bind(self, model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
         """The network as a function of inputs like ``x``, with the other arguments of those rows, such as masks."""
-        return self._engine.reader.caller.bind(model, x)
+        return self._caller(model).bind(model, x)
 
     def call(self, model: nn.Module, x: Tensor) -> Tensor:
         """The network's output for ``x``, called as the step calls it or by ``forward``. It can be differentiated."""
@@ -192,7 +210,7 @@ class Diagnostic(AnyCallback):
 
     def outputs(self, model: nn.Module, x: Tensor, *, flatten: bool = True) -> Tensor:
         """The outputs for all of ``x``, (n, outputs), computed in chunks and with the rows split over ranks."""
-        output = self._engine.reader.caller.outputs(model, x)
+        output = self._caller(model).outputs(model, x)
         return output.reshape(len(x), -1) if flatten else output
 
     def map_rows(self, function: Callable[[Tensor, int], Rows], x: Tensor) -> Rows:
@@ -201,33 +219,44 @@ class Diagnostic(AnyCallback):
         The function gives a tensor, or a dict of them, with one row for each of its rows. ``offset`` is the index of
         the first of them. Every rank must make the same calls.
         """
-        return self._engine.reader.ranks.map_rows(function, x)
+        return self._ranks.map_rows(function, x)
 
     def loss(self, model: nn.Module, probe: Probe) -> Tensor:
         """The module's own ``training_step`` loss, with gradients to its parameters and with nothing logged.
 
         The batch is the probe where the user gave one, and otherwise as many points of the training data.
         """
-        return self._engine.reader.loss(model, probe)
+        if not has_training_step(model):
+            name = type(self).__name__
+            raise NotApplicableError(f"{name} needs a loss, and {type(model).__name__} has no training_step.")
+        batch: object = probe.x if probe.y is None else (probe.x, probe.y)
+        if self.run_data is not None and probe.source != "given":
+            batch = self.run_data.batch(len(probe.x))
+        elif probe.observation is not None and len(probe.observation.batches) == 1:
+            batch = probe.observation.batches[0]
+        with torch.enable_grad(), self._caller(model).precision(), rehearsal(model, hooks=False):
+            loss = run_step(model, batch)
+        if loss is None:
+            raise NotApplicableError("training_step gave no loss for the probe. Pass a probe= that it does not skip.")
+        return loss
 
     @contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Treat a second model, such as a teacher or a twin, as the network is treated during :meth:`measure`."""
         with untouched(model):
-            self._engine.reader.ranks.adopt_first_buffers(model)
+            self._ranks.adopt_first_buffers(model)
             yield
 
     def affords(self, seconds: float) -> bool:
         """Whether the budget has room for that much more work now. Every rank must ask, and gets the same answer."""
-        reader = self._engine.reader
-        return reader.trainer is None or self.options.budget.affords(seconds, reader.trainer.global_step, reader.ranks)
+        return self.options.budget is None or self.run_data is None or self._member.budget.affords(seconds)
 
     def note(self, text: str) -> None:
         """Record an assumption that failed. It is shown once as a warning, and in the report."""
         notes = self.context.setdefault("notes", [])
         if text not in notes:
             notes.append(text)
-            if self._engine.reader.ranks.rank == 0:
+            if self._keeper.member is None or self._member.loop.speaks:
                 warnings.warn(f"{self.name}: {text}", stacklevel=2)
 
     # What a user calls
@@ -235,18 +264,23 @@ class Diagnostic(AnyCallback):
     @property
     def record(self) -> Record:
         """The history, context and failures together, as the report takes them."""
-        return self._engine.record
+        return self._keeper.record
 
     @property
-    def saved_state(self) -> dict[str, Any] | None:
+    def saved_state(self) -> State | None:
         """What :meth:`get_state` gave at the end of the last run, or in the checkpoint that was loaded."""
-        return self._engine.saved_state
+        return self._keeper.saved_state
 
     @property
     def follows_steps(self) -> bool:
         """Whether the diagnostic has per-step work."""
         names = ("before_batch", "before_step", "after_step")
         return any(getattr(type(self), name) is not getattr(Diagnostic, name) for name in names)
+
+    @property
+    def needs_batches(self) -> bool:
+        """Whether it works on each training batch, which a plain loop does not show."""
+        return type(self).before_batch is not Diagnostic.before_batch
 
     @property
     def name(self) -> str:
@@ -259,25 +293,23 @@ class Diagnostic(AnyCallback):
         return self.record.history
 
     @property
-    def failures(self) -> list[dict[str, Any]]:
-        """The ``step``, ``epoch`` and ``error`` of each reading that failed."""
+    def failures(self) -> list[Failure]:
+        """The ``step``, ``epoch``, ``error`` and ``cause`` of each reading that failed."""
         return self.record.failures
 
     @property
     def context(self) -> dict[str, Any]:
         """What holds for the whole run. It is stored with the history."""
-        return self.record.context
+        return cast(dict[str, Any], self.record.context)
 
-    def read(self, model: nn.Module, probe: Any = None) -> Reading:
+    def read(self, model: nn.Module, probe: object = None) -> Reading:
         """Take one reading with no Trainer, on ``probe`` or the constructor's. The history is left alone."""
-        if has_lazy_layers(model):
-            raise NotApplicableError("A reading would initialise the model's lazy layers. Pass it one batch first.")
-        detached = object.__new__(type(self))
+        detached, loop = object.__new__(type(self)), PlainLoop(model)
         vars(detached).update(vars(self))
-        detached._engine = Engine(detached, Record(self.name, self.kind))
-        reader = detached._engine.reader
-        reader.set_up(model, self.options.probe if probe is None else probe, None)
-        return reader.read(model, getattr(model, "global_step", 0), getattr(model, "current_epoch", 0)) or {}
+        detached._keeper = Keeper(detached, self._when, Record(self.name, self.kind))
+        loop.step, loop.trains = getattr(model, "global_step", 0), False
+        detached._keeper.join(watch := Watch(loop, Closing(), getattr(model, "current_epoch", 0)), resume=False)
+        return watch.read_once(detached._member, self.options.probe if probe is None else probe)
 
     def plot(self) -> dict[str, Figure]:
         """The figures of the history so far, by name. ``figure.savefig("x.pdf")`` saves one for a paper."""
@@ -288,53 +320,43 @@ class Diagnostic(AnyCallback):
         """The history, with one row for each reading."""
         return report.table(self.record)
 
-    # What Lightning calls
+    # What lasts
+
+    def _when(self) -> Schedule:
+        return self.options.when()
 
     @property
-    def state_key(self) -> str:
-        return self._engine.state_key
+    def _member(self) -> Member:
+        assert self._keeper.member is not None, "This may be called only during a run, or in read()."
+        return self._keeper.member
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-        self._engine.setup(stage, [one._engine for one in callbacks if isinstance(one, Diagnostic) and one is not self])
+    @property
+    def _sight(self) -> Sight:
+        """The probe that it shares with the run's other diagnostics."""
+        assert self._member.sight is not None
+        return self._member.sight
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._engine.start_training(trainer)
+    @property
+    def _ranks(self) -> Ranks:
+        return Ranks() if self._keeper.member is None else self._member.loop.ranks
 
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if watch := self._engine.watch:
-            watch.after_batch(batch_idx)
+    def _caller(self, model: nn.Module) -> Caller:
+        member = self._keeper.member
+        return member.sight.caller if member and member.sight else Caller(self.options, PlainLoop(model))
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Lightning also calls this when it stops in mid-epoch. Otherwise it catches epochs that the module cut short.
-        if (watch := self._engine.watch) and not trainer.should_stop and trainer.global_step != trainer.max_steps:
-            watch.after_epoch()
+    def __getstate__(self) -> State:
+        keeper = self._keeper
+        own = {name: value for name, value in super().__getstate__().items() if name not in self._working}
+        kept = keeper.record, keeper.progress, keeper.is_named, keeper.handoff.address
+        return own | {VERSION_KEY: VERSION, "options": vars(self.options).copy(), "_keeper": kept}
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if watch := self._engine.watch:
-            watch.after_training()
-
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._engine.start_evaluation(trainer)
-
-    def on_validation_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if (watch := self._engine.watch) and not dataloader_idx:
-            watch.before_held_out_batch(batch)
-
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._engine.end_evaluation()
-
-    on_test_start, on_test_batch_start, on_test_end = on_validation_start, on_validation_batch_start, on_validation_end
-
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        self._engine.release()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._engine.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._engine.load_state_dict(state_dict)
+    def __setstate__(self, state: State) -> None:
+        if isinstance(state.get("_keeper"), Keeper):  # A subclass has a `__getstate__` of its own.
+            vars(self).update(state)
+            return
+        state = upgraded(state, is_built_in=self.kind != "plugin")
+        vars(self).update({name: value for name, value in state.items() if name != VERSION_KEY})
+        record, progress, is_named, address = state["_keeper"]
+        self.options = Options(**state["options"])
+        self._keeper = Keeper(self, self._when, record, progress, is_named)
+        self._keeper.handoff = Handoff(address)

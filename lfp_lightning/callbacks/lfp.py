@@ -12,8 +12,6 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.comparison import by_frequency, declared_frequencies
 from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.engine.options import SharedOptions
-from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.prediction.closed_form import ClosedForm, TrainedClosedForm
 from lfp_lightning.callbacks.prediction.drift import KernelDrift
 from lfp_lightning.callbacks.prediction.gap import Gap
@@ -21,14 +19,16 @@ from lfp_lightning.callbacks.prediction.objective import Loss, Objective
 from lfp_lightning.callbacks.prediction.planning import check_optimisation, name_of, plan_twin
 from lfp_lightning.callbacks.prediction.precision import in_other_precision
 from lfp_lightning.callbacks.prediction.twin import TrainedTwin, Twin
-from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.calling import ROWS_PER_CALL, call_model
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.unpacking import split_batch
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.observing.term import Term, term_from_shapes
-from lfp_lightning.record import LFPReading, Reading
+from lfp_lightning.record import LFPReading, Reading, State
+from lfp_lightning.watching.options import SharedOptions
+from lfp_lightning.watching.probe import Probe
+from lfp_lightning.watching.run_data import RunData
 
 _LARGE_NETWORK, _FEWEST_POINTS = 1 << 18, 32
 
@@ -58,6 +58,11 @@ class LFPPrediction(Diagnostic):
     default_probe_size = 1024
     default_split = "val"
     stands_down_on_errors = True
+    _working = ("_prediction", "_drift", "_model", "_gap")  # They hold the model, and `saved_state` can rebuild them.
+    _prediction: Any = None
+    _drift: KernelDrift | None = None
+    _model: nn.Module | None = None
+    _gap: tuple[Probe, Gap] | None = None
 
     def __init__(
         self,
@@ -72,16 +77,20 @@ class LFPPrediction(Diagnostic):
         if method not in ("auto", "lfp", "linearized"):
             raise UsageError(f"method must be 'auto', 'lfp' or 'linearized', not {method!r}.")
         self.method, self.rotation, self.network, self._loss = method, rotation, network, loss
-        if loss is not None and self.options.unpack is None:  # That loss takes (x, y), and so must the readings.
-            self.options = replace(self.options, unpack=split_batch)
-        self._prediction: Any = None
-        self._drift: KernelDrift | None = None
-        self._model: nn.Module | None = None
-        self._gap: tuple[Probe, Gap] | None = None
+        self._unpack_for_the_loss()
 
-    def __getstate__(self) -> dict[str, Any]:
-        # These hold the model, and `saved_state` can rebuild them.
-        return vars(self) | dict.fromkeys(("_prediction", "_drift", "_model", "_gap"))
+    def __getstate__(self) -> State:
+        state = super().__getstate__()
+        state["options"]["unpack"] = None if self.options.unpack is split_batch else self.options.unpack
+        return state
+
+    def __setstate__(self, state: State) -> None:
+        super().__setstate__(state)
+        self._unpack_for_the_loss()
+
+    def _unpack_for_the_loss(self) -> None:
+        if self._loss is not None and self.options.unpack is None:  # That loss takes (x, y), and so must the readings.
+            self.options = replace(self.options, unpack=split_batch)
 
     def predict(self, x: Tensor, model: nn.Module | None = None) -> Tensor:
         """The output that the theory predicts now.
@@ -115,7 +124,7 @@ class LFPPrediction(Diagnostic):
             return ClosedForm.from_state(saved["prediction"], model, self.rotation)
         return Twin.from_state(saved["prediction"], model)
 
-    def read(self, model: nn.Module, probe: Any = None) -> Reading:
+    def read(self, model: nn.Module, probe: object = None) -> Reading:
         """Compare ``model`` with the prediction as training left it, on ``probe`` or the constructor's."""
         if self.trainer is not None or (saved := self.saved_state) is None:
             return super().read(model, probe)
@@ -187,7 +196,7 @@ class LFPPrediction(Diagnostic):
             return None, "The closed form needs every rank to draw its batches from the same training set."
         return closed_form, reason
 
-    def before_batch(self, model: nn.Module, batch: Any, batch_idx: int) -> None:
+    def before_batch(self, model: nn.Module, batch: object, batch_idx: int) -> None:
         self._prediction.before_batch(batch, batch_idx)
 
     def step_tensors(self) -> Sequence[Tensor]:
@@ -247,10 +256,10 @@ class LFPPrediction(Diagnostic):
             return super().scalars(reading)
         return super().scalars(reading) | by_frequency("gap", self.context["labels"], reading["frequency_gap"])
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         initial = {} if self._drift is None else self._drift.state()
         return {"method": self._prediction.method, "prediction": self._prediction.state(), "initial": initial}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._prediction.load(state["prediction"])
         self._drift = KernelDrift(**state["initial"]) if state["initial"] else None

@@ -7,9 +7,6 @@ from typing import Any, Unpack
 from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.engine.options import SharedOptions
-from lfp_lightning.callbacks.engine.run_data import RunData
-from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.jacobians.chain import Layer, OffersLayers
 from lfp_lightning.measure.jacobians.layers import FoundLayers
@@ -25,6 +22,9 @@ from lfp_lightning.measure.jacobians.lyapunov import (
     resolve_options,
 )
 from lfp_lightning.record import LyapunovReading, Reading
+from lfp_lightning.watching.options import SharedOptions
+from lfp_lightning.watching.probe import Probe
+from lfp_lightning.watching.run_data import RunData
 
 _LOGGED_EXPONENTS = 8
 _FEWEST_POINTS, _POINTS_TIMES_WEIGHTS = 4, 1 << 21
@@ -75,6 +75,9 @@ class LyapunovExponents(Diagnostic):
     def choose_probe(self, data: RunData) -> Probe:
         """32 points, or as few as 4 for a large network, where each costs some tens of forward passes."""
         size = min(self.default_probe_size, max(_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS // max(1, data.weights)))
+        shared = data.leading.get((data.source(self.options.split, self.default_split), None))
+        if shared is not None and self.options.probe_size is None and self._member.may_share:
+            return shared.part(size)
         return data.sample(self.options.split, self.default_split, self.options.probe_size, size)
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:

@@ -1,28 +1,22 @@
 """``diagnostics()``: the callbacks that we recommend, in one line."""
 
-import time
-import warnings
-from dataclasses import replace
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
-from lfp_lightning import report
 from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.engine.budget import Budget
-from lfp_lightning.callbacks.engine.compatibility import AnyCallback, class_names
-from lfp_lightning.callbacks.engine.publisher import send_report
 from lfp_lightning.callbacks.forecast import LearningForecast
 from lfp_lightning.callbacks.lfp import LFPPrediction
+from lfp_lightning.callbacks.lightning.attachment import Attachment
+from lfp_lightning.callbacks.lightning.compatibility import PicklableCallback, callbacks_of
 from lfp_lightning.callbacks.lyapunov import LyapunovExponents
 from lfp_lightning.callbacks.spectrum import FrequencySpectrum
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.core.randomness import borrowed_randomness
-
-# Of the budget. What is left over goes on the report.
-_SHARES = {"spectra": 0.45, "forecast": 0.25, "exponents": 0.05}
-_MOST_FINDINGS = 3
+from lfp_lightning.watching.closing import Closing, new_report_path
+from lfp_lightning.watching.schedule import GRID_STEPS
 
 
 class HeldOutSpectrum(FrequencySpectrum):
@@ -30,47 +24,58 @@ class HeldOutSpectrum(FrequencySpectrum):
 
     default_name = "held_out"
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._engine.has_held_out_data(trainer):
-            super().on_train_start(trainer, pl_module)
+    def _has_work(self, attachment: Attachment) -> bool:
+        return attachment.watch.reader.data_for(self.options).has("val")
 
 
-class ClosingReport(AnyCallback):
-    """At the end of ``fit``, prints the diagnosis of the Trainer's diagnostics and writes their report.
+class ClosingReport(PicklableCallback):
+    """Has the Trainer's diagnostics end by printing their verdict and writing their report, also after Ctrl-C.
+
+    Args:
+        path: The HTML file to write. By default a new one in the Trainer's ``log_dir``.
 
     Attributes:
         path: Where the last report was written, on rank 0.
     """
 
-    writes_report = True  # so the diagnostics need not make one of their own for wandb
+    writes_report = True
+    _was_asked = False
 
-    def __init__(self, path: str | Path | None) -> None:
+    def __init__(self, path: str | Path | None = None) -> None:
         self._wanted = path
         self.path: Path | None = None
 
+    def closing_in(self, trainer: pl.Trainer) -> Closing:
+        """How the Trainer's present run is to end. Every rank must ask."""
+        folder, self._was_asked = trainer.log_dir, True
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return Closing()
+        return Closing(Path(self._wanted or new_report_path(folder)), on_written=partial(setattr, self, "path"))
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._was_asked = False
+
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-        folder = trainer.log_dir  # which every rank must ask for
-        others_report = any(getattr(one, "writes_report", False) for one in callbacks if one is not self)
-        records = [one.record for one in callbacks if isinstance(one, Diagnostic) and (one.history or one.failures)]
-        if not trainer.is_global_zero or others_report or not records or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        try:
-            with borrowed_randomness():
-                run = report.Run(type(pl_module).__name__, records)
-                print(f"\n{report.describe(run, most_findings=_MOST_FINDINGS)}")
-                default = Path(folder or ".", f"lfp-report-{time.strftime('%Y%m%d-%H%M%S')}.html")
-                self.path = report.write_report(run, self._wanted or default)
-                print(f"\nReport: {self.path}")
-                for logger in (logger for logger in trainer.loggers if "WandbLogger" in class_names(logger)):
-                    send_report(logger, self.path)
-        except Exception as error:  # The user's script has yet to save its model.
-            warnings.warn(
-                f"The diagnostics' report could not be made ({type(error).__name__}: {error}). The readings are in "
-                "each callback's .history, and `lfp report` makes the report from any checkpoint.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        """A resumed run that had no step left was not watched, but its checkpoint has the records."""
+        if not self._was_asked and (closing := self.closing_in(trainer)) and trainer.is_global_zero:
+            records = [one.record for one in callbacks_of(trainer) if isinstance(one, Diagnostic)]
+            closing.conclude(type(pl_module).__name__, records, ())
+
+
+def recommended(budget: float | None, options: Mapping[str, Any], *, lfp: bool = False) -> list[Diagnostic]:
+    """The diagnostics of :func:`diagnostics` and of ``watch``, all on one schedule."""
+    if unknown := options.keys() - {"unpack", "forward", "target", "probe_size", "strict"}:
+        raise UsageError(f"diagnostics() does not take {min(unknown)}=. Build the callback that needs it yourself.")
+    forecast = LearningForecast(budget=budget, **options)
+    forecast._measured_steps = GRID_STEPS
+    shared: dict[str, Any] = {"schedule": GRID_STEPS, "budget": budget, **options}
+    return [
+        FrequencySpectrum(**shared),
+        HeldOutSpectrum(split="val", **shared),
+        forecast,
+        LyapunovExponents(**{key: shared[key] for key in shared.keys() - {"probe_size"}}),  # They need few points.
+        *([LFPPrediction(**shared)] if lfp else []),
+    ]
 
 
 def diagnostics(
@@ -79,7 +84,8 @@ def diagnostics(
     """The recommended callbacks, for ``Trainer(callbacks=diagnostics())``.
 
     They are the spectra on the training and the held-out data, the forecast, the Lyapunov exponents, and a last one
-    that prints the diagnosis, a few findings and the path of a report when ``fit`` ends.
+    that prints the diagnosis, a few findings and the path of a report when ``fit`` ends, or ``validate``
+    on a model that they have not watched.
 
     Args:
         budget: The share of the training time that they may take, by reading less often and on fewer points. A short
@@ -94,19 +100,4 @@ def diagnostics(
     >>> [getattr(callback, "name", None) for callback in diagnostics()]
     ['spectrum', 'held_out', 'forecast', 'lyapunov', None]
     """
-    if unknown := options.keys() - {"unpack", "forward", "target", "probe_size", "strict"}:
-        raise UsageError(f"diagnostics() does not take {min(unknown)}=. Build the callback that needs it yourself.")
-    whole = Budget(budget).share
-    shares = {name: whole and whole * share for name, share in _SHARES.items()}
-    spectra = [FrequencySpectrum(schedule="log", **options), HeldOutSpectrum(schedule="log", split="val", **options)]
-    shared = Budget(shares["spectra"])
-    for spectrum in spectra:
-        spectrum.options = replace(spectrum.options, budget=shared)
-    own_probe = {key: value for key, value in options.items() if key != "probe_size"}  # Exponents need few points.
-    return [
-        *spectra,
-        LearningForecast(budget=shares["forecast"], **options),
-        LyapunovExponents(schedule="log", budget=shares["exponents"], **own_probe),
-        *([LFPPrediction(schedule="log", budget=whole, **options)] if lfp else []),
-        ClosingReport(report_path),
-    ]
+    return [*recommended(budget, options, lfp=lfp), ClosingReport(report_path)]

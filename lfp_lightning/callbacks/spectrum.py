@@ -3,19 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.comparison import by_frequency, coordinates, declared_frequencies, holds_tokens
+from lfp_lightning.callbacks.comparison import by_frequency, declared_frequencies
 from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.engine.options import SharedOptions
-from lfp_lightning.callbacks.engine.run_data import RunData
-from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.callbacks.spectra.peaks import Peaks
-from lfp_lightning.callbacks.spectra.terms import Start, has_coordinates, term_errors
-from lfp_lightning.callbacks.spectra.whole_domain import whole_domain
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.history import peak_key
 from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times
@@ -24,7 +19,12 @@ from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.observing.declaring import OBSERVE_HINT
 from lfp_lightning.observing.term import Term
-from lfp_lightning.record import Reading
+from lfp_lightning.record import Reading, State
+from lfp_lightning.watching.errors import ProbeErrors, Start, coordinates, has_coordinates, holds_tokens
+from lfp_lightning.watching.options import SharedOptions
+from lfp_lightning.watching.probe import Probe
+from lfp_lightning.watching.run_data import RunData
+from lfp_lightning.watching.whole_domain import whole_domain
 
 _MOST_SCENES = 3
 # A reading keeps its scenes if its step is this many times that of the last one which did.
@@ -59,9 +59,11 @@ class FrequencySpectrum(Diagnostic):
     kind = "spectrum"
     default_name = "spectrum"
     default_probe_size = 2048
-    fewest_readings = 11
+    informs_verdict = True
     reads_sharded_models = True
     stands_down_on_errors = True
+    axes: int | Sequence[int] | None = None  # for the pickles of a release that had no such argument
+    _working = ("_errors", "_like", "_peaks", "_scenes")
 
     def __init__(
         self,
@@ -79,7 +81,6 @@ class FrequencySpectrum(Diagnostic):
             raise UsageError(f"threshold is a relative error, between 0 and 1, not {threshold}.")
         self.frequencies, self.basis, self.direction, self.threshold = frequencies, basis, direction, threshold
         self.axes = axes
-        self._starts: dict[str, Start] = {}
 
     @property
     def learned(self) -> dict[str, LearningTime]:
@@ -100,43 +101,29 @@ class FrequencySpectrum(Diagnostic):
         return whole_domain(data, sample, both_splits=self.options.split is None)
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
-        if not (terms := self.terms(model, probe)):
+        if not (terms := self._sight.look(model).terms):
             if probe.observation is None:
                 raise UsageError("FrequencySpectrum needs a target, and the probe has none. Pass (x, y), or target=.")
             raise NotApplicableError(f"The loss could not be read as a prediction and a target. {OBSERVE_HINT}")
-        if not self.history:
-            self._starts = {}
-        self._terms = [term.map(Tensor.cpu) for term in terms]
-        self._like = self._training_errors(model, probe)
-        self._set_up()
-        if probe.source == "train+val" and self.run_data is not None:
-            self.context["training_points"] = self.run_data.count("train")
-
-    def _training_errors(self, model: nn.Module, probe: Probe) -> dict[str, TermErrors]:
-        """For held-out coordinates, the same terms on the training points: they fix the grid and the yardstick."""
-        data = self.run_data
-        if probe.source != "val" or not any(map(has_coordinates, self._terms)) or data is None:
-            return {}
-        if not data.has("train") or data.is_stream("train"):
-            return {}
-        sample = self._widened(data, data.sample("train", "train", self.options.probe_size, self.default_probe_size))
-        terms = self.terms(model, sample.for_model(model).labelled_by(self.options.target))
-        shapes = {term.name: term.prediction.shape[1:] for term in self._terms}
-        alike = [term for term in terms if shapes.get(term.name) == term.prediction.shape[1:]]
-        return {term.name: term_errors(term, self.axes if term is terms[0] else None)[0] for term in alike}
-
-    def _set_up(self) -> None:
-        self._errors: dict[str, TermErrors] = {}
-        for term in self._terms:
-            axes = self.axes if term is self._terms[0] else None
-            errors, start = term_errors(term, axes, self._like.get(term.name), self._starts.get(term.name))
-            self._errors[term.name] = errors
-            self._starts |= {} if start is None else {term.name: start}
-        # A boundary of two points may come first, and has no spectrum.
-        main = next((term for term in self._terms if len(self._errors[term.name].bands.present)), self._terms[0])
-        self._errors = {main.name: self._errors[main.name]} | self._errors
-        self._peaks = self._find_peaks(main, self._errors[main.name])
+        since, saved = self._member.first_step, self.saved_state or {}
+        starts = {name: Start(*start) for name, start in saved.get("starts", {}).items()}
+        like = self._training_errors(since) if probe.source == "val" and any(map(has_coordinates, terms)) else None
+        self._errors = self._sight.errors(self.axes, since, starts, like)
+        main = next(iter(self._errors.terms.values()))
+        self._peaks = self._find_peaks(main, self._errors.of[main.name])
         self._describe(main)
+        if probe.source == "train+val" and self.run_data is not None:
+            self.record.context["training_points"] = self.run_data.count("train") or 0
+
+    def _training_errors(self, since: int) -> ProbeErrors | None:
+        """For held-out coordinates, the same terms on the training points: they fix the grid and the yardstick."""
+        data, size = self.run_data, self.options.probe_size
+        if data is None or not data.has("train") or data.is_stream("train"):
+            return None
+        if ("train", size) not in data.leading:
+            sample = data.sample("train", "train", size, self.default_probe_size)
+            data.leading["train", size] = self._widened(data, sample)
+        return data.sight_of(data.leading["train", size]).errors(self.axes, since, {})
 
     def _find_peaks(self, term: Term, errors: TermErrors) -> Peaks:
         x, axes = None if term.inputs is None else coordinates(term), errors.bands.axes
@@ -163,11 +150,11 @@ class FrequencySpectrum(Diagnostic):
             raise (UsageError if chosen else NotApplicableError)(str(error)) from error
 
     def _describe(self, main: Term) -> None:
-        terms = [errors.context | {"name": name} for name, errors in self._errors.items()]
+        terms = [errors.context | {"name": name} for name, errors in self._errors.of.items()]
         seconds = getattr(self.run_data and self.run_data.datamodule, "time_unit", None)
         if seconds and not terms[0]["axes"] and self.options.unpack is None and self.options.probe is None:
-            terms[0]["unit"] = asdict(replace(self._errors[main.name].bands.unit, seconds=seconds))
-        drawn = [(name, errors.scene) for name, errors in self._errors.items() if errors.scene is not None]
+            terms[0]["unit"] = asdict(replace(self._errors.of[main.name].bands.unit, seconds=seconds))
+        drawn = [(name, errors.scene) for name, errors in self._errors.of.items() if errors.scene is not None]
         self._scenes = dict(drawn[:_MOST_SCENES])
         scenes = [scene.context | {"name": name if len(terms) > 1 else ""} for name, scene in self._scenes.items()]
         self.context.update(self._peaks.context, terms=terms, axes=terms[0]["axes"], scenes=scenes)
@@ -177,39 +164,29 @@ class FrequencySpectrum(Diagnostic):
                 "Integer inputs are read as tokens, and compared one-hot. If they are quantities, make them floats."
             )
         # Where the bands see the target, that no single frequency stands out is no failure.
-        if self._peaks.spectrum.labels or not self._errors[main.name].bands.present.any():
+        if self._peaks.spectrum.labels or not self._errors.of[main.name].bands.present.any():
             for remark in self._peaks.spectrum.notes:
                 self.note(remark)
 
-    def get_state(self) -> dict[str, Any]:
-        return {"starts": {name: tuple(start) for name, start in self._starts.items()}}
+    def get_state(self) -> State:
+        return {"starts": {name: tuple(start) for name, start in self._errors.starts.items()}}
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        if state.get("starts"):
-            self._starts = {name: Start(*start) for name, start in state["starts"].items()}
-            self._set_up()
-
-    def measure(self, model: nn.Module, probe: Probe) -> dict[str, Any]:
-        found = {term.name: term.values()[0] for term in self.terms(model, probe)}
-        (values, errors), *others = ((found[name], errors) for name, errors in self._errors.items())
-        reading = self._peaks(values) | errors(values, self.threshold)
-        reading["term_sizes"] = torch.tensor([errors.size(found[name]) for name, errors in self._errors.items()])
+    def measure(self, model: nn.Module, probe: Probe) -> Reading:
+        errors, found = self._errors, {term.name: term for term in self._sight.look(model).terms}
+        main, *others = terms = [found[name] for name in errors.of]
+        reading = self._peaks(errors.values(main)) | errors.reading(main, self.threshold)
+        reading["term_sizes"] = torch.tensor([errors.of[term.name].size(errors.values(term)) for term in terms])
         if others:
-            bands = [other.bands.errors(prediction - other.target) for prediction, other in others]
-            reading["term_band_errors"] = [reading["band_error"], *bands]
-        if count := self.context.get("training_points"):
-            reading["split_errors"] = errors.split_errors(values, count)
-        if (rate := self._learning_rate()) is not None:
-            reading["learning_rate"] = rate
+            reading["term_band_errors"] = [errors.reading(term, self.threshold)["band_error"] for term in terms]
+        if count := self.record.context.get("training_points"):
+            reading["split_errors"] = errors.of[main.name].split_errors(errors.values(main), count)
+        groups = [group for optimizer in self._member.loop.optimizers for group in optimizer.param_groups]
+        if rates := [float(group["lr"]) for group in groups if group.get("lr") is not None]:
+            reading["learning_rate"] = max(rates)
         if self._scenes:
             self._thin_scenes()
-            reading["scenes"] = [scene(found[name]) for name, scene in self._scenes.items()]
+            reading["scenes"] = [scene(errors.values(found[name])) for name, scene in self._scenes.items()]
         return reading
-
-    def _learning_rate(self) -> float | None:
-        optimizers = self.trainer.optimizers if self.trainer is not None else ()
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        return max((float(group["lr"]) for group in groups if group.get("lr") is not None), default=None)
 
     def _thin_scenes(self) -> None:
         """The latest reading always has its scenes. It loses them to the next, unless the run has moved on enough."""

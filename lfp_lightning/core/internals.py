@@ -1,4 +1,4 @@
-"""The private names of torch and Lightning that we use for want of a public way. No other file spells one."""
+"""The private names of torch, Lightning and wandb that we use for want of a public way. No other file spells one."""
 
 import pkgutil
 import sys
@@ -65,6 +65,8 @@ BATCH_PROGRESS = Private("fit_loop.epoch_loop.batch_progress", "count a run's ba
 SAVE_INTERVAL = Private("_every_n_train_steps", "read before a ModelCheckpoint looks", _PL)
 WRAPPED_SAMPLER = Private("dataset._sampler", "sample the data of a custom sampler under DDP", _PL)
 FABRIC_LOADER = Private("_dataloader", "sample a loader that Fabric has wrapped", "lightning_fabric")
+LOGGER_PREFIX = Private("_prefix", "log to wandb under the logger's prefix", _PL)
+WANDB_LOG = Private("_log", "see how the user's own rows are numbered", "wandb")
 SIGNALS = Private("_signal_connector", "save the weights on an early SIGTERM", _PL)
 START_METHOD = Private("_start_method", "pass signals on to spawned ranks", _PL)
 RUN_RANK, COLLECT_RANKS = (

@@ -1,7 +1,7 @@
 """The choice of torch kernels under which higher derivatives exist."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lfp_lightning.core.internals import RECOMPUTE
+from lfp_lightning.core.internals import DISPATCH_MODE, RECOMPUTE
 
 # Users import `checkpoint` by name, so what it calls is replaced. That has had two names.
 _RECOMPUTERS = [name for name in vars(torch.utils.checkpoint) if name.startswith(RECOMPUTE.name)]
@@ -49,3 +49,15 @@ def differentiable(model: nn.Module | None = None) -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
+
+
+def around_kernels(call: Callable[..., object]) -> AbstractContextManager:
+    """A context in which ``call(kernel, *args, **kwargs)`` runs in the place of each of torch's kernels."""
+
+    class Mode(DISPATCH_MODE.of()):  # type: ignore[misc]
+        def __torch_dispatch__(
+            self, kernel: Callable, _: object, args: tuple = (), kwargs: dict | None = None
+        ) -> object:
+            return call(kernel, *args, **kwargs or {})
+
+    return Mode()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lfp_lightning.diagnosis import generalisation, optimisation, progress
-from lfp_lightning.diagnosis.evidence import gather
+from lfp_lightning.diagnosis.evidence import Evidence, gather
 from lfp_lightning.diagnosis.verdict import verdict
 from lfp_lightning.finding import Finding
 from lfp_lightning.record import Record
@@ -20,22 +20,31 @@ _RULES = (
     progress.misses_a_cycle,
     progress.still_learning,
 )
+_OF_ONE_READING = (generalisation.too_rough, generalisation.overfitting, generalisation.healthy)
 _FEWEST_STEPS, _FEWEST_READINGS = 10, 4
 
 
 def diagnose(records: Sequence[Record]) -> Finding | None:
-    """The run's diagnosis, keyed under its training spectrum's name; None if no spectrum was read during training."""
+    """The run's diagnosis, keyed under its training spectrum's name; None if no spectrum was read."""
     evidence = gather(records)
     if evidence is None:
         return None
-    found = optimisation.diverged(evidence)
-    if found is None and not evidence.step:
-        return None
-    if found is None and (evidence.step < _FEWEST_STEPS or len(evidence.train.error.steps) < _FEWEST_READINGS):
-        found = generalisation.healthy(evidence) or verdict(
+    return (optimisation.diverged(evidence) or _by_the_readings(evidence)).under(evidence.train.record.name)
+
+
+def _by_the_readings(evidence: Evidence) -> Finding:
+    steps, said = evidence.train.error.steps, f"The network has {evidence.scores()}"
+    if len(steps) == 1:
+        return next(filter(None, (rule(evidence) for rule in _OF_ONE_READING)), None) or verdict(
+            None, f"{said}, and one reading does not show why.", "Watch it train, from its first step."
+        )
+    if steps[0]:  # Most rules compare with the start or with the best so far.
+        text = f"{said}, but the readings begin at step {steps[0]:,}, and a verdict needs the whole run."
+        return verdict(None, text, "Watch a run from its first step.")
+    if evidence.step < _FEWEST_STEPS or len(steps) < _FEWEST_READINGS:
+        return generalisation.healthy(evidence) or verdict(
             None,
-            f"The network has {evidence.scores()}, but there are too few readings to say where it is going.",
+            f"{said}, but there are too few readings to say where it is going.",
             f'Train for at least {_FEWEST_STEPS} steps, and read more often, with schedule="log".',
         )
-    found = found or next(filter(None, (rule(evidence) for rule in _RULES)), None) or progress.undecided(evidence)
-    return found.under(evidence.train.record.name)
+    return next(filter(None, (rule(evidence) for rule in _RULES)), None) or progress.undecided(evidence)

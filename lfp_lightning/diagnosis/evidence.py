@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -140,11 +140,17 @@ def _sides(record: Spectra) -> Iterator[Side]:
         yield Side(record, error, source, curve_of(record, lambda r: r["accuracy"]))
 
 
+def _fixed(record: Spectra) -> Spectra:
+    """Without the readings that only the clock granted, which another machine would not have taken."""
+    extra = set(record.context.get("extra_steps", ()))
+    return replace(record, history=[reading for reading in record.history if reading["step"] not in extra])
+
+
 def gather(records: Sequence[Record]) -> Evidence | None:
     """The evidence in a run's records, or None if no spectrum among them has bands."""
     sides: dict[str, Side] = {}
     for record in records:
-        for side in _sides(record) if record.kind == "spectrum" and record.context.get("terms") else ():
+        for side in _sides(_fixed(record)) if record.kind == "spectrum" and record.context.get("terms") else ():
             sides.setdefault(side.source, side)
     if "train" in sides:
         return Evidence(sides["train"], sides.get("val"), outlook(records))

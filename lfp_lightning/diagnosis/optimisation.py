@@ -27,10 +27,9 @@ def _lower_rate(evidence: Evidence, text: str, divisor: int) -> Finding:
 
 
 def diverged(evidence: Evidence) -> Finding | None:
-    failures = [f for f in evidence.train.record.failures if f["error"].startswith(FloatingPointError.__name__)]
-    if not failures or failures[-1]["step"] < evidence.step:
+    if not (steps := evidence.train.record.divergences()):
         return None
-    text = f"Training diverged: the network's values were NaN or infinite by step {failures[0]['step']:,}."
+    text = f"Training diverged: the network's values were NaN or infinite by step {steps[0]:,}."
     return _lower_rate(evidence, text, 30)
 
 

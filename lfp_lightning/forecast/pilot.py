@@ -3,31 +3,27 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, cast
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lfp_lightning.core.batches import seeded_rows
-from lfp_lightning.core.calling import Forward, call_model
-from lfp_lightning.core.errors import NotApplicableError, UsageError
-from lfp_lightning.core.kernels import differentiable
+from lfp_lightning.callbacks import LearningForecast, Watching
+from lfp_lightning.core import internals
+from lfp_lightning.core.calling import Forward, call_model, device_of
+from lfp_lightning.core.errors import UsageError
 from lfp_lightning.core.untouched import untouched
 from lfp_lightning.forecast.inputs import Loss, SupervisedModule, TrainingSet, target_values
 from lfp_lightning.forecast.pilot_result import PilotForecast
-from lfp_lightning.forecasting.linearised import LinearisedTraining
-from lfp_lightning.forecasting.rates import shared_rates
 from lfp_lightning.forecasting.schedule import present_rates
-from lfp_lightning.forecasting.tracker import MEASURED_STEPS, Coverage, Tracker, main_term_and_loss
-from lfp_lightning.forecasting.update_rule import update_rule
 from lfp_lightning.measure.spectra.spectrum import Frequencies
-from lfp_lightning.measure.spectra.term_errors import TermErrors
-from lfp_lightning.observing.observation import Step
-from lfp_lightning.observing.term import term_from_shapes
-from lfp_lightning.record import ForecastReading, Record
+from lfp_lightning.record import ForecastReading
+from lfp_lightning.watching.plain_data import as_loader
+from lfp_lightning.watching.plain_loop import PlainLoop
 
 OptimizerLike = str | Optimizer | Callable[..., Optimizer]
 _ROWS_A_CALL = 1024
@@ -38,7 +34,7 @@ def copy_with_optimizer(model: nn.Module, given: OptimizerLike, **options: Any) 
     """A copy of ``model``, and an optimizer of its weights with those of ``options`` that are not None."""
     options = {key: value for key, value in options.items() if value is not None}
     # A Trainer that a LightningModule remembers is no part of the network.
-    spared = {id(trainer): None} if (trainer := getattr(model, "_trainer", None)) is not None else {}
+    spared = {id(trainer): None} if (trainer := internals.trainer_of(model)) is not None else {}
     if isinstance(given, Optimizer):
         own = {id(weight) for weight in model.parameters()}
         if options or not all(id(weight) in own for group in given.param_groups for weight in group["params"]):
@@ -83,75 +79,42 @@ def pilot_forecast(
     with untouched(model), torch.no_grad():
         target_values(points.y, call_model(model, points.x[:2], forward)[0].numel(), loss)  # raises if they differ
 
-    def step_on(rows: Tensor) -> Step:
-        x = points.x[rows]
-        output = call_model(model, x, forward)
-        y = points.y[rows].to(output.device)
-        link: Any = "sigmoid" if loss == "cross_entropy" and y.numel() == output.numel() else None
-        term = replace(term_from_shapes("loss", output, y, link), inputs=x.to(output.device))
-        if loss != "cross_entropy":
-            squares = (output - term.target.to(output.dtype)).square()
-            return Step(squares.mean() if loss == "mse" else squares.sum() / (2 * len(x)), [term])
-        if term.has_labels:
-            return Step(F.cross_entropy(output, term.target), [term])
-        return Step(F.binary_cross_entropy_with_logits(output, term.target.to(output.dtype)), [term])
+    def loss_of(batch: tuple[Tensor, Tensor]) -> Tensor:
+        output, y = call_model(model, batch[0], forward), batch[1]
+        if y.numel() != output.numel():
+            return F.cross_entropy(output, y.flatten().long())
+        y = y.reshape(output.shape).to(output.dtype)
+        if loss == "cross_entropy":
+            return F.binary_cross_entropy_with_logits(output, y)
+        return F.mse_loss(output, y) * (1 if loss == "mse" else output[0].numel() / 2)
 
-    probe, batch_size = seeded_rows(len(points.x), max_points), min(points.batch_size or math.inf, len(points.x))
-    coverage = Coverage(points.total is None or len(probe) < points.total, len(probe) / batch_size)
-    batches, history, tracker = _batches(len(points.x), int(batch_size)), [], None
-    for step in range(steps + 1):
-        forecasts = step in (steps // 2, steps)
-        if forecasts or not step or step in MEASURED_STEPS:
-            with untouched(model), torch.no_grad():
-                term, value = main_term_and_loss(map(step_on, probe.split(_ROWS_A_CALL)))
-            if not math.isfinite(value):
-                raise UsageError(f"The pilot diverged by step {step:,}. Take a lower learning rate.")
-            if tracker is None:
-                errors = TermErrors(term.inputs, *term.values()[::-1], class_axis=term.class_axis)
-                tracker = Tracker(errors, threshold, time_unit=time_unit)
-            reading = tracker.measure(step, term, value)
-        if tracker is not None and (forecasts or not step):
-            with untouched(model), differentiable(model), torch.enable_grad():
-                reading = reading | _forecast(
-                    tracker, map(step_on, probe.split(_ROWS_A_CALL)), optimizer, coverage, horizon
-                )
-            history.append(cast(ForecastReading, reading | {"step": step}))
-        if step < steps:
-            model.train()
-            optimizer.zero_grad()
-            with torch.enable_grad():
-                cast(Tensor, step_on(next(batches)).loss).backward()
-            optimizer.step()
-    assert tracker is not None
-    context = tracker.context() | {"probe_source": "train", "probe_size": len(probe)}
+    device, batch_size = device_of(model), int(min(points.batch_size or math.inf, len(points.x)))
+    loader = as_loader("train", (points.x, points.y), rows := min(_ROWS_A_CALL, len(points.x)))
+    loop = PlainLoop(model, loss_of, {"train": loader}, [optimizer], end=horizon)
+    loop.batches_per_update, loop.datamodule = batch_size / rows, SimpleNamespace(time_unit=time_unit)
+    forecast = LearningForecast(threshold=threshold, schedule=[steps // 2, steps], probe_size=max_points, strict=True)
+    try:
+        with Watching(loop, [forecast], None, loop.first_batch()) as watching, torch.enable_grad():
+            for chosen in islice(_batches(len(points.x), batch_size), steps):
+                model.train()
+                optimizer.zero_grad()
+                loss_of((points.x[chosen], points.y[chosen].to(device))).backward()
+                optimizer.step()
+                watching.step()
+    except FloatingPointError as error:
+        raise UsageError(f"The pilot diverged by step {loop.step:,}. Take a lower learning rate.") from error
+    history = forecast.record.history
     if reason := history[-1].get("reason"):
         notes = [f"The forecast extrapolates the pilot's errors, since {reason}.", *notes]
     return PilotForecast(
-        record=Record("forecast", "forecast", history, context),
+        record=forecast.record,
         optimizer=type(optimizer).__name__,
         lr=float(present_rates(optimizer).max()),
-        batch_size=int(batch_size),
+        batch_size=batch_size,
         loss=loss,
         bands=_chosen_bands(history[-1], frequencies),
         notes=notes,
     )
-
-
-def _forecast(
-    tracker: Tracker, batches: Iterator[Step], optimizer: Optimizer, coverage: Coverage, horizon: int
-) -> dict[str, Any]:
-    """At step 0 there is none, and the kernel is only noted, so that its motion can be told later."""
-    step = tracker.forecaster.measured.last
-    rates, scales = shared_rates(step, present_rates(optimizer)[None])
-    kernel, reason = None, tracker.objection(coverage)
-    try:
-        if reason is None:
-            training = LinearisedTraining(batches, update_rule(optimizer, scales))
-            motion = tracker.motion(training)
-            kernel = tracker.kernel_curves(training, motion, rates, horizon, noisy=coverage.noisy) if step else None
-    except (NotApplicableError, RuntimeError) as error:  # torch's is for a layer with no second derivative
-        reason = str(error)
-    return tracker.forecast(rates, horizon, kernel, reason) if step else {}
 
 
 def _chosen_bands(reading: ForecastReading, frequencies: Frequencies | None) -> list[int]:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from lfp_lightning.forecasting import corrections, extrapolation, scoring
 from lfp_lightning.forecasting.curves import Curves, log_of
 from lfp_lightning.forecasting.rates import Rates
+from lfp_lightning.record import State
 
 # Forecasts that are closer together than this factor add nothing to a score, and are no check on one another.
 _APART = 1.4
@@ -158,11 +158,11 @@ class Forecaster:
         """The bands, or the loss if the target has none."""
         return curves if self.measured.log[0, :-1].isnan().all() else Curves(curves.steps, curves.log[:, :-1])
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         """Tensors and lists, from which :meth:`restore` goes on."""
         issued = [{f.name: (c.steps, c.log) for f in fields(one) if (c := getattr(one, f.name))} for one in self.issued]
         return {"measured": (self.measured.steps, self.measured.log), "issued": issued}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: State) -> None:
         self.measured = Curves(*state["measured"])
         self.issued = [Issued(**{name: Curves(*curves) for name, curves in one.items()}) for one in state["issued"]]

@@ -1,23 +1,21 @@
-"""One run's forecasts as readings. The callback and the pilot forecast both go through this."""
+"""One run's forecasts as readings, from the errors that were measured in it."""
 
 import copy
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lfp_lightning.contexts import Context, Outlook
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.forecasting.corrections import Motion
 from lfp_lightning.forecasting.curves import Curves, future_steps
 from lfp_lightning.forecasting.forecaster import Forecaster, KernelCurves
-from lfp_lightning.forecasting.linearised import LinearisedTraining, mean_loss, residual_of
+from lfp_lightning.forecasting.linearised import LinearisedTraining
 from lfp_lightning.forecasting.rates import Rates
 from lfp_lightning.measure.spectra.term_errors import TermErrors
-from lfp_lightning.observing.observation import Step
-from lfp_lightning.observing.term import Term, join
+from lfp_lightning.record import Reading, State
 
 _MOST_BATCHES = 64  # in a probe whose kernel is taken unasked: it costs about a hundred steps for each
 FIRST_FORECAST = 25
@@ -45,7 +43,7 @@ class Coverage:
 
 
 class Tracker:
-    """Measures the main term's bands, and turns forecasts of them into the keys of a ``ForecastReading``.
+    """Takes the main term's band errors, and turns forecasts of them into the keys of a ``ForecastReading``.
 
     Args:
         errors: Those of the loss's main term over the whole probe.
@@ -58,7 +56,7 @@ class Tracker:
         self,
         errors: TermErrors,
         threshold: float,
-        state: dict[str, Any] | None = None,
+        state: State | None = None,
         *,
         time_unit: float | None = None,
     ) -> None:
@@ -67,12 +65,12 @@ class Tracker:
         self._classifies = errors.class_axis is not None
         self._first_loss: float | None = None
         self._sketches: list[tuple[int, Tensor]] = []
-        self._present: dict[str, Any] = {}
-        if state is not None and torch.equal(state["band_edges"], self.bands.edges):
+        self._present: Reading = {}
+        if state is not None and _are_alike(state["band_edges"], self.bands.edges):
             self.forecaster.restore(state["forecaster"])
             self._first_loss, self._sketches = state["first_loss"], list(state["sketches"])
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         """What a resumed run needs, as tensors and primitives."""
         return {
             "band_edges": self.bands.edges,
@@ -81,7 +79,7 @@ class Tracker:
             "sketches": self._sketches,
         }
 
-    def context(self) -> dict[str, Any]:
+    def context(self) -> Context:
         """What the report needs beside the readings."""
         measured = self.forecaster.measured
         return {
@@ -116,13 +114,13 @@ class Tracker:
         other.forecaster.issued = list(self.forecaster.issued)
         return other
 
-    def measure(self, step: int, term: Term, loss: float) -> dict[str, Any]:
-        """Record the present errors, and return ``band_edges``, ``band_error`` and ``loss``."""
+    def measure(self, step: int, errors: Reading, loss: float) -> Reading:
+        """Record the main term's present ``errors``, and return ``band_edges``, ``band_error`` and ``loss``."""
         self._first_loss = loss if self._first_loss is None else self._first_loss
-        errors = self.bands.errors(residual_of(term))
+        self._sizes, by_band = errors["band_size"], errors["band_error"]
         root = math.sqrt(loss / self._first_loss) if loss >= 0 and self._first_loss > 0 else math.nan
-        self.forecaster.record(step, torch.cat([errors, errors.new_tensor([root])]))
-        self._present = {"band_edges": self.bands.edges, "band_error": errors, "loss": loss}
+        self.forecaster.record(step, torch.cat([by_band, by_band.new_tensor([root])]))
+        self._present = {"band_edges": self.bands.edges, "band_error": by_band, "loss": loss}
         return self._present
 
     def motion(self, training: LinearisedTraining) -> Motion:
@@ -147,7 +145,7 @@ class Tracker:
 
     def forecast(
         self, rates: Rates, end: int | None, kernel: KernelCurves | None, reason: str | None, *, insist: bool = False
-    ) -> dict[str, Any]:
+    ) -> Reading:
         """The reading of the step last measured.
 
         Args:
@@ -177,18 +175,12 @@ class Tracker:
             reading["planned_steps"] = end
         return reading | self.forecaster.score()
 
-    def outlook(self, reading: dict[str, Any]) -> dict[str, int | None] | None:
-        """``more_steps`` until the open bands that are expected are learned, or None there if all of them are stuck.
-
-        Bands that hold little of the error are left out. There is no outlook if the rest fall, but not far enough.
-        """
-        step, errors = self.forecaster.measured.last, reading["band_error"]
-        matters = (reading["learned_at"] > step) & (errors * self.bands.shares.sqrt() > self.threshold / 2)
-        expected = reading["learned_at"][matters & reading["learned_at"].isfinite()]
-        if len(expected):
-            return {"more_steps": int(expected.max()) - step}
-        stuck = matters.any() and (reading["forecast"][-1] > errors / 2)[matters].all()
-        return {"more_steps": None} if stuck else None
+    def outlook(self, reading: Reading, rates: Rates) -> Outlook:
+        """What the forecast of ``reading`` means for the diagnosis."""
+        step, learned_at = self.forecaster.measured.last, reading["learned_at"]
+        matters = (learned_at > step) & (self._sizes > self.threshold / 2)
+        expected = learned_at[matters & learned_at.isfinite()]
+        return {"more_steps": int(expected.max()) - step if len(expected) else None}
 
     def _steps(self, end: int | None) -> Tensor:
         step = self.forecaster.measured.last
@@ -207,12 +199,6 @@ def _capped(values: Tensor) -> Tensor:
     return values.clamp_max(1e30)
 
 
-def main_term_and_loss(batches: Iterable[Step]) -> tuple[Term, float]:
-    """The main term over all of ``batches``, which are training steps, and their mean loss. No graph is kept."""
-    losses, terms = [], []
-    for batch in batches:
-        if batch.loss is None or not batch.terms:
-            raise NotApplicableError("The training step no longer gives a loss whose terms are known.")
-        losses.append(batch.loss.detach())
-        terms.append(batch.terms[0].map(Tensor.detach))
-    return join(terms), float(mean_loss(losses, terms))
+def _are_alike(edges: Tensor, others: Tensor) -> bool:
+    """Whether two sets of bands are the same but for the extent of their points, which a step may draw anew."""
+    return edges.shape == others.shape and torch.allclose(edges, others, rtol=0.2)

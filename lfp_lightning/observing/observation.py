@@ -1,8 +1,10 @@
 """A few real batches, and what a module's training step makes of them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +13,13 @@ from lfp_lightning.core.batches import seeded_rows
 from lfp_lightning.core.calling import call_model
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.randomness import borrowed_randomness
-from lfp_lightning.core.structures import tensors_in
+from lfp_lightning.core.structures import plain, tensors_in
 from lfp_lightning.core.untouched import preserved
 from lfp_lightning.observing.checking import Verdict, check
 from lfp_lightning.observing.finding import Key
 from lfp_lightning.observing.network_call import NetworkCall, Route, find_route
-from lfp_lightning.observing.replaying import Replay, replay
+from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.observing.replaying import Replay, replay, run_step
 from lfp_lightning.observing.reshaping import restored
 from lfp_lightning.observing.term import MOST_CLASSES, Term, commonest_classes, has_many_classes, join
 
@@ -36,6 +39,13 @@ class Step:
 
     loss: Tensor | None
     terms: list[Term]
+
+
+class Look(NamedTuple):
+    """One pass over some batches: each term with no graph, the main one first, and the mean loss, or NaN."""
+
+    terms: list[Term]
+    loss: float
 
 
 @dataclass(frozen=True)
@@ -255,28 +265,60 @@ class Observation:
         return run, terms
 
     def terms(self, model: nn.Module, *, check: bool = False) -> list[Term]:
-        """Each term over all the batches, with no graph. With ``check``, a change raises :class:`ProbeChanged`."""
+        """The terms of :meth:`look`."""
+        return self.look(model, check=check).terms
+
+    def look(self, model: nn.Module, *, check: bool = False) -> Look:
+        """Run the step once on each batch. With ``check``, a change raises :class:`ProbeChanged`."""
+        if (direct := self._direct_look(model, check)) is not None:
+            return direct
         parts: dict[Key, list[Term]] = {key: [] for key in self._names}
+        losses = []
         for index in range(len(self._seen)):
-            for key, term in self._replayed(model, index, check and not index)[1].items():
+            run, terms = self._replayed(model, index, check and not index)
+            losses.append(None if run.loss is None else run.loss.detach())
+            for key, term in terms.items():
                 parts[key].append(term.map(Tensor.detach))
+            del run, terms  # or two graphs would be alive at once
         if not all(parts.values()):
             raise NotApplicableError("A term that the loss had at the start is no longer part of it.")
-        return [join(terms) for terms in parts.values()]
+        return Look([join(terms) for terms in parts.values()], self._mean(losses))
 
-    def direct_term(self, model: nn.Module, *, check: bool = False) -> Term | None:
-        """The only term, with no prediction yet, if that is just the output of :attr:`call` and there are many batches.
+    def _mean(self, losses: Sequence[Tensor | None]) -> float:
+        """The batches' losses, each weighted by the rows of its main term."""
+        rows = [len(next(iter(seen.terms.values())).target) if seen.terms else 0 for seen in self._seen]
+        found = [loss.detach().reshape(()) for loss in losses if loss is not None and loss.numel() == 1]
+        if len(found) < len(rows) or not sum(rows):
+            return math.nan
+        return float(torch.stack(found).cpu().double() @ torch.tensor(rows).double()) / sum(rows)
 
-        Small batches cost far more to replay one by one than their points cost to call together.
-        """
-        if self._direct is None or self.call is None or self.y is None or len(self._seen) < 3:
+    def _direct_look(self, model: nn.Module, check: bool) -> Look | None:
+        """Where the only term is just the network's output, the step need not be recorded, nor its graph built."""
+        call, y, direct = self.call, self.y, self._direct
+        if direct is None or call is None or y is None or self.differentiates:
             return None
-        if len(self.call.per_row) > 1 and self._direct.inputs is not None and self.call.x.ndim <= 2:
+        if len(call.per_row) > 1 and direct.inputs is not None and call.x.ndim <= 2:
+            return None
+        outputs, losses, returned = [], [], []  # type: ignore[var-annotated]
+        try:
+            with rehearsal(model, hooks=False) as snapshot:
+                module = model.get_submodule(call.last[0])
+                vars(module)["forward"] = partial(_noting, returned, module.forward)
+                for seen in self._seen:
+                    returned.clear()
+                    with borrowed_randomness(seen.batch_idx, call.x.device, snapshot.generators):
+                        losses.append(run_step(model, seen.batch, seen.batch_idx))
+                    outputs.append(returned[call.last[1]][call.output])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # The step may need its graph, or have changed. The recorded replays will tell.
+            self._direct = None
             return None
         if check:
             self._replayed(model, 0, check=True)
-        shape = (len(self.y), *self._direct.prediction.shape[1:])
-        return replace(self._direct, prediction=torch.empty(()).expand(shape), target=self.y, inputs=self.call.x)
+        prediction = torch.cat(outputs)
+        prediction = prediction[seeded_rows(len(prediction), len(y))].reshape(len(y), *direct.prediction.shape[1:])
+        return Look([replace(direct, prediction=prediction, target=y, inputs=call.x)], self._mean(losses))
 
     def _check(self, found: dict[Key, tuple[Term, Route | None]]) -> None:
         for key, before in self._seen[0].terms.items():
@@ -287,6 +329,12 @@ class Observation:
             pairs += [] if self._direct is None else [(now.prediction, route.result if route else now.target)]
             if not all(a is None or b is None or _close(a, b) for a, b in pairs):
                 raise ProbeChanged
+
+
+def _noting(returned: list[list[Tensor]], forward: Callable, /, *args: object, **kwargs: object) -> object:
+    output = forward(*args, **kwargs)
+    returned.append([plain(tensor.detach().clone()) for tensor in tensors_in(output)])
+    return output
 
 
 def _same_batch(one: Any, other: Any) -> bool:

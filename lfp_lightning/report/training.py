@@ -96,9 +96,4 @@ def diverged(run: Run) -> bool:
 
 def first_overflow(run: Run) -> int | None:
     """The step of the first reading that met NaN or infinity, among the diagnostics that never recovered."""
-    steps = []
-    for record in run.records:
-        last = record.history[-1]["step"] if record.history else -1
-        overflows = (f["step"] for f in record.failures if f["error"].startswith(FloatingPointError.__name__))
-        steps += [step for step in overflows if step > last]
-    return min(steps, default=None)
+    return min((step for record in run.records for step in record.divergences()), default=None)

@@ -13,7 +13,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
-from lfp_lightning.callbacks.engine.publisher import logged_step
+from lfp_lightning.callbacks.lightning.trainer_loop import logged_step
 from lfp_lightning.core.files import replacing
 from lfp_lightning.record import save_records
 from lfp_lightning.runs.directory import READINGS

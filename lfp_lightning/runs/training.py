@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from lfp_lightning.callbacks.engine.publisher import send_report
+from lfp_lightning.callbacks.lightning.trainer_loop import wandb_run_of
 from lfp_lightning.core.errors import DivergedError, UsageError
 from lfp_lightning.core.torch_files import load_plain
 from lfp_lightning.runs.assembly import build_trainer, is_main_process, quiet_lightning
@@ -122,7 +123,8 @@ def train(
                     result = close_run(directory, status, steps, metrics, diverged=diverged)
                     for logger in trainer.loggers:
                         if isinstance(logger, WandbLogger):
-                            send_report(logger, directory / REPORT)
+                            with closing(wandb_run_of(logger)) as run:
+                                run.send_report(directory / REPORT)
             finally:
                 if tracker is not None:
                     where = finish_wandb(tracker, {"status": status}, failed=status != "finished")

@@ -17,7 +17,7 @@ from torch.multiprocessing import ProcessRaisedException
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LFPPrediction
-from lfp_lightning.callbacks.engine.compatibility import check_strategy
+from lfp_lightning.callbacks.lightning.compatibility import check_strategy
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.data import SyntheticData
 from lfp_lightning.models import TwoLayerNet

@@ -21,9 +21,9 @@ from lfp_lightning.callbacks import (
     UsageError,
     diagnostics,
 )
-from lfp_lightning.callbacks.engine import budget
 from lfp_lightning.testing.checks import first_difference
 from lfp_lightning.testing.subject import Subject
+from lfp_lightning.watching import budget
 from tests.callbacks.harness import assert_readings_are_finite, assert_same_weights, fit, steps_of
 
 

@@ -6,10 +6,8 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.engine.run_data import RunData
 from lfp_lightning.callbacks.prediction.objective import Objective, gradients, shard_weight
 from lfp_lightning.callbacks.prediction.row_index import RowIndex
-from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.calling import call_model, device_of, like_model, overrides
 from lfp_lightning.core.devices import float64_device, in_float64
 from lfp_lightning.core.errors import NotApplicableError
@@ -17,7 +15,10 @@ from lfp_lightning.core.structures import map_tensors
 from lfp_lightning.linear.choice import closed_form_kernel
 from lfp_lightning.linear.model import LinearModel
 from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.record import State
 from lfp_lightning.theory.descent import KernelDescent
+from lfp_lightning.watching.probe import Probe
+from lfp_lightning.watching.run_data import RunData
 
 _GRADIENT_HOOKS = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _SGD_SETTINGS = ("lr", "momentum", "nesterov", "dampening")
@@ -37,7 +38,7 @@ class ClosedForm:
         self._descent = KernelDescent(linear.kernel, _as_rows(x), residual)
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], model: Any, rotation: bool) -> "ClosedForm":
+    def from_state(cls, state: State, model: Any, rotation: bool) -> "ClosedForm":
         linear = LinearModel(model, None, model.lfp_kernel(rotation))
         linear.weights = state["initial"]
         function = ClosedForm(linear, like_model(state["x"], model))
@@ -48,7 +49,7 @@ class ClosedForm:
         x = like_model(x, self._linear.model)
         return self._linear.output(x, lambda rows: self._descent.displacement(_as_rows(rows)))
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         return {"initial": self._linear.weights, "x": self._x, "descent": self._descent.state_dict()}
 
 
@@ -65,7 +66,7 @@ class TrainedClosedForm(ClosedForm):
 
     def __init__(
         self, trainer: pl.Trainer, data: RunData, objective: Objective, probe: Probe, *, rotation: bool, insist: bool,
-        resumed: dict[str, Any] | None,
+        resumed: State | None,
     ) -> None:  # fmt: skip
         model: Any = trainer.lightning_module
         kernel = (
@@ -101,7 +102,7 @@ class TrainedClosedForm(ClosedForm):
         """Equal on ranks that hold the same training set."""
         return self._index.fingerprint
 
-    def _find(self, batch: Any) -> tuple[Tensor, Tensor]:
+    def _find(self, batch: object) -> tuple[Tensor, Tensor]:
         x, y = self._objective.split(batch)
         assert y is not None
         return self._index.find(like_model(x, self._linear.model), y)
@@ -110,7 +111,7 @@ class TrainedClosedForm(ClosedForm):
         if self._strayed:
             raise NotApplicableError("A batch held points that are not in the training set. Pass method='linearized'.")
 
-    def before_batch(self, batch: Any, batch_idx: int) -> None:
+    def before_batch(self, batch: object, batch_idx: int) -> None:
         x, y = self._objective.split(batch)
         if not self._is_last_batch(x, y):
             rows, strayed = self._find(batch)
@@ -140,10 +141,10 @@ class TrainedClosedForm(ClosedForm):
     def after_step(self) -> None:
         """The closed form looks at nothing of the trained network."""
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         return super().state() | {"strayed": self._strayed}
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: State) -> None:
         # A second `fit` builds a new optimizer, which has forgotten its momentum.
         descent = state["descent"] if self._trainer.optimizers[0].state else {"alpha": state["descent"]["alpha"]}
         self._descent.load_state_dict(descent)
@@ -154,7 +155,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return in_float64(x.reshape(len(x), -1))
 
 
-def _plain_sgd_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _plain_sgd_settings(optimizer: torch.optim.Optimizer) -> State:
     if type(optimizer) is not torch.optim.SGD:
         raise NotApplicableError(f"The closed form needs SGD, and the optimizer is {type(optimizer).__name__}.")
     first, *others = ({name: group[name] for name in _SGD_SETTINGS} for group in optimizer.param_groups)
@@ -179,7 +180,7 @@ def _check_run(trainer: pl.Trainer, data: RunData, objective: Objective, resumed
         raise NotApplicableError("The closed form must start with the run, and this optimizer already has momentum.")
 
 
-def _loss_scale(model: nn.Module, objective: Objective, batch: Any) -> float:
+def _loss_scale(model: nn.Module, objective: Objective, batch: object) -> float:
     """The training loss as a multiple of Σ‖f − y‖²/2n. ``MSELoss`` gives 2.
 
     It is judged by gradients in float64, on two batch sizes, so that a small penalty or a sum over the batch shows.

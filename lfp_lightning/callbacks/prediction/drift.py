@@ -1,19 +1,19 @@
 """How far the neural tangent kernel (NTK) has moved since the start."""
 
 import math
-from typing import Any
 
 from torch import Tensor, nn
 
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.prediction.twin import Twin
-from lfp_lightning.callbacks.probe import Probe
 from lfp_lightning.core.batches import seeded_rows
 from lfp_lightning.core.calling import like_model
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.linear.model import with_tensors_of
 from lfp_lightning.measure.tangent.kernel import tangent_kernel
+from lfp_lightning.record import State
+from lfp_lightning.watching.probe import Probe
 
 _POINTS = 16
 # Each output costs a backward pass, so a large network is judged on fewer: outputs × weights ≤ budget.
@@ -36,7 +36,7 @@ class KernelDrift:
             diagnostic.note(f"There is no kernel drift. {error}")
             return None
 
-    def measure(self, diagnostic: Diagnostic, model: nn.Module, prediction: Any) -> float:
+    def measure(self, diagnostic: Diagnostic, model: nn.Module, prediction: object) -> float:
         initial = self._kernel
         if isinstance(prediction, Twin) and (own := prediction.linearisation).buffers:
             # Running statistics move even where no weight does, as in a frozen backbone. That is no change of features.
@@ -44,7 +44,7 @@ class KernelDrift:
                 initial = _kernel(diagnostic, model, self._x, self._budget)
         return float((_kernel(diagnostic, model, self._x, self._budget) - initial).norm() / initial.norm())
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         return {"x": self._x, "kernel": self._kernel, "budget": self._budget}
 
 

@@ -1,21 +1,21 @@
 """The distance between a network and its prediction, in all and frequency by frequency."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 
-from lfp_lightning.callbacks.comparison import Display, coordinates, spectrum_context
+from lfp_lightning.callbacks.comparison import Display, spectrum_context
 from lfp_lightning.measure.spectra.projection import principal_direction
-from lfp_lightning.measure.spectra.spectrum import TargetSpectrum, as_rows
+from lfp_lightning.measure.spectra.spectrum import Frequencies, TargetSpectrum, as_rows
 from lfp_lightning.observing.term import Term
 from lfp_lightning.record import LFPReading
+from lfp_lightning.watching.errors import coordinates
 
 
 class Gap:
     """Compares two predictions of one term. With no target that varies, the gap is relative to the second."""
 
-    def __init__(self, term: Term, frequencies: Any) -> None:
+    def __init__(self, term: Term, frequencies: Frequencies | None) -> None:
         x, target = as_rows(coordinates(term)), term.values()[1]
         self._spread = float((target - target.mean(0)).norm()) if (target != target[0]).any() else 0.0
         self._spectrum = None

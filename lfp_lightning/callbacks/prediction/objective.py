@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lfp_lightning.callbacks.engine.options import Options
 from lfp_lightning.core.calling import call_model
 from lfp_lightning.core.unpacking import split_batch
 from lfp_lightning.observing.replaying import run_step
+from lfp_lightning.watching.options import Options
 
 Loss = Callable[[Tensor, Any], Tensor]
 
@@ -22,17 +22,17 @@ class Objective:
     options: Options
     loss: Loss | None
 
-    def split(self, batch: Any) -> tuple[Tensor, Tensor | None]:
+    def split(self, batch: object) -> tuple[Tensor, Tensor | None]:
         return split_batch(batch, self.options.unpack)
 
-    def __call__(self, model: nn.Module, batch: Any, batch_idx: int = 0) -> Tensor | None:
+    def __call__(self, model: nn.Module, batch: object, batch_idx: int = 0) -> Tensor | None:
         if self.loss is None:
             return run_step(model, batch, batch_idx)
         x, y = self.split(batch)
         return self.loss(call_model(model, x, self.options.forward), y) * shard_weight(batch)
 
 
-def shard_weight(batch: Any) -> Tensor | float:
+def shard_weight(batch: object) -> Tensor | float:
     """A named-tuple batch may carry a scalar ``weight`` on its loss, which evens out unequal DDP shards."""
     weight = getattr(batch, "weight", None)
     return weight if isinstance(batch, tuple) and torch.is_tensor(weight) and weight.ndim == 0 else 1.0

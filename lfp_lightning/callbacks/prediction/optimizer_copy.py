@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lfp_lightning.core import internals
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.structures import map_tensors
+from lfp_lightning.record import State
 
 _PARAMETERS = ("params", "param_names")
 
@@ -27,11 +29,11 @@ def _copied(optimizer: Any, counterparts: dict[int, Tensor]) -> Any:
     """``deepcopy`` alone would lose a subclass's attributes, and keep wrappers of ``step`` that call the original."""
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         return _unsharded(optimizer, counterparts)
-    originals = _nested(optimizer)
+    originals, hooks = _nested(optimizer), internals.optimizer_hooks()
     memo: dict[int, Any] = counterparts | {id(original): object.__new__(type(original)) for original in originals}
     for original in originals:
         for name, value in vars(original).items():
-            if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            if name in hooks:
                 setattr(memo[id(original)], name, OrderedDict())
             elif name != "step":
                 vars(memo[id(original)])[name] = copy.deepcopy(value, memo)
@@ -41,7 +43,7 @@ def _copied(optimizer: Any, counterparts: dict[int, Tensor]) -> Any:
 def _unsharded(optimizer: Any, counterparts: dict[int, Tensor]) -> Any:
     """The optimizer that ZeRO shards. Each rank steps the whole twin, so that it never has to wait for another."""
     groups = [group | {"params": [counterparts[id(p)] for p in group["params"]]} for group in optimizer.param_groups]
-    return type(optimizer.optim)(groups, **optimizer._optim_defaults)
+    return type(optimizer.optim)(groups, **internals.ZERO_DEFAULTS.of(optimizer))
 
 
 class OptimizerCopy:
@@ -92,13 +94,13 @@ class OptimizerCopy:
         with torch.enable_grad():  # as Lightning calls it
             self.optimizer.step()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         state = self.optimizer.state_dict()
         groups = [{k: v for k, v in group.items() if k not in _PARAMETERS} for group in state["param_groups"]]
         numbers = [{k: v for k, v in group.items() if isinstance(v, int | float | Tensor)} for group in groups]
         return {"optimizer": state["state"], "groups": numbers}
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: State) -> None:
         # A second `fit` builds a new optimizer, and then the twin's starts afresh too.
         if getattr(self.followed, "optim", self.followed).state:
             loaded = self.optimizer.state_dict() | {"state": copy.deepcopy(state["optimizer"])}
@@ -109,6 +111,6 @@ class OptimizerCopy:
             self.optimizer.load_state_dict(loaded)
 
 
-def _stamp(value: Any) -> tuple[Any, int]:
+def _stamp(value: object) -> tuple[object, int]:
     """What tells a changed setting without a wait for the device."""
-    return value, value._version if isinstance(value, Tensor) else 0
+    return value, internals.VERSION.of(value) if isinstance(value, Tensor) else 0

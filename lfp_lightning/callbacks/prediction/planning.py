@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.callbacks.prediction.objective import Objective, agree, gradients
 from lfp_lightning.callbacks.prediction.precision import is_low_precision, training_context
+from lfp_lightning.core import internals
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.randomness import borrowed_randomness
@@ -20,7 +20,7 @@ from lfp_lightning.measure.tangent.attention import with_the_runs_masks
 from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
 from lfp_lightning.observing import graph
 from lfp_lightning.observing.checking import check
-from lfp_lightning.observing.recording import Call, Operation, call_site
+from lfp_lightning.observing.recording import Call, Operation, Site, call_site
 from lfp_lightning.observing.rehearsal import rehearsal
 from lfp_lightning.observing.replaying import Replay, replay
 
@@ -34,7 +34,7 @@ class Plan:
     networks: list[str]
     buffers: list[str]
     differentiates: bool
-    joins_at: Callable[[Any], bool] | None = None
+    joins_at: Callable[[Callable], bool] | None = None
 
     def linearise(self, model: nn.Module) -> Linearisation:
         return Linearisation(model, self.networks, self.buffers, differentiates=self.differentiates)
@@ -45,7 +45,7 @@ def check_optimisation(trainer: pl.Trainer) -> None:
         raise NotApplicableError(f"The prediction cannot follow manual optimisation. {NO_TWIN}")
     if isinstance(trainer.optimizers[0], torch.optim.LBFGS):
         raise NotApplicableError(f"The prediction cannot follow L-BFGS, which takes many losses in a step. {NO_TWIN}")
-    if type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
+    if internals.is_mock(trainer.optimizers[0]):
         raise NotApplicableError(f"The module has no optimizer to follow. {NO_TWIN}")
 
 
@@ -57,7 +57,7 @@ def name_of(network: nn.Module | str, model: nn.Module) -> str:
     raise UsageError(f"network must be a submodule of the model, or the name of one, such as {children}.")
 
 
-def plan_twin(trainer: pl.Trainer, objective: Objective, batch: Any, network: str | None) -> Plan:
+def plan_twin(trainer: pl.Trainer, objective: Objective, batch: object, network: str | None) -> Plan:
     """The first way of linearising the network, never the loss, that has the network's own gradient at θ₀.
 
     One that loses a path from the weights to the loss has another.
@@ -70,7 +70,7 @@ def plan_twin(trainer: pl.Trainer, objective: Objective, batch: Any, network: st
     weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     changed: list[str] = []
 
-    def step(model: nn.Module, batch: Any) -> Tensor | None:
+    def step(model: nn.Module, batch: object) -> Tensor | None:
         before = {name: buffer.clone() for name, buffer in model.named_buffers()}
         with training_context(trainer):
             loss = objective(model, batch)
@@ -159,11 +159,11 @@ def _plans(model: nn.Module, run: Replay, buffers: list[str], network: str | Non
         yield make([], joins_at=partial(_is_operation, operations[0].function, operations[0].site))
 
 
-def _is_operation(function: Callable, site: Any, func: Callable) -> bool:
+def _is_operation(function: Callable, site: Site, func: Callable) -> bool:
     return func is function and call_site() == site
 
 
-def _network_calls(calls: list[Call], terms: list[Operation], below_loss: set[Any]) -> list[Call]:
+def _network_calls(calls: list[Call], terms: list[Operation], below_loss: set[object]) -> list[Call]:
     """The outermost calls that compute no part of the loss, as a Hugging Face model does when it is given labels."""
     found = []
     for call in calls:

@@ -4,10 +4,12 @@ from contextlib import AbstractContextManager
 
 import pytorch_lightning as pl
 import torch
-from torch.nn.modules.conv import _ConvNd
+from torch import nn
 
 from lfp_lightning.measure.jacobians.precision import Precision
 from lfp_lightning.measure.tangent.attention import beside_float16
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def training_context(trainer: pl.Trainer) -> AbstractContextManager:
@@ -25,7 +27,7 @@ def is_low_precision(trainer: pl.Trainer) -> bool:
     except RuntimeError:  # torch refuses the question once `fp32_precision` has been set to anything lower
         return True
     # cuDNN's convolutions take TF32 by default.
-    convolves = any(isinstance(module, _ConvNd) for module in trainer.lightning_module.modules())
+    convolves = any(isinstance(module, _CONVOLUTIONS) for module in trainer.lightning_module.modules())
     return convolves and trainer.strategy.root_device.type != "cpu"
 
 

@@ -13,10 +13,12 @@ from lfp_lightning.callbacks.prediction.objective import Objective, agree
 from lfp_lightning.callbacks.prediction.optimizer_copy import OptimizerCopy
 from lfp_lightning.callbacks.prediction.planning import NO_TWIN, Plan, check_writes
 from lfp_lightning.callbacks.prediction.precision import is_low_precision, training_context
+from lfp_lightning.core import internals
 from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
 from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.record import State
 
 _GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
 
@@ -30,7 +32,7 @@ class Twin:
         self.linearisation = linearisation
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], model: nn.Module) -> "Twin":
+    def from_state(cls, state: State, model: nn.Module) -> "Twin":
         linearisation = Linearisation(model, state["networks"], differentiates=state.get("differentiates", False))
         linearisation.load(state, model)
         return cls(linearisation)
@@ -48,7 +50,7 @@ class Twin:
                 "submodule of the model it is given."
             )
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         return self.linearisation.state()
 
 
@@ -67,7 +69,7 @@ class TrainedTwin(Twin):
         self._sizes_after_step: Tensor | None = None
         self._moved_by_hook = torch.zeros((), dtype=torch.bool, device=trainer.strategy.root_device)
 
-    def _copy_of(self, optimizer: Any) -> OptimizerCopy:
+    def _copy_of(self, optimizer: torch.optim.Optimizer) -> OptimizerCopy:
         return OptimizerCopy(optimizer, {id(real): twin for real, twin in self._pairs})
 
     @contextmanager
@@ -77,7 +79,7 @@ class TrainedTwin(Twin):
             yield use
         check_writes(use)
 
-    def before_batch(self, batch: Any, batch_idx: int) -> None:
+    def before_batch(self, batch: object, batch_idx: int) -> None:
         self.linearisation.follow_freezing(self._model)
         # Not cleared after the step, because a loss scaler may have skipped that.
         if self._accumulating_for != self._trainer.global_step:
@@ -157,7 +159,11 @@ class TrainedTwin(Twin):
 
     def _sizes(self) -> Tensor:
         trained = [real.detach() for real, _ in self._pairs if real.requires_grad]
-        return torch.stack([size.float() for size in torch._foreach_norm(trained)]) if trained else torch.empty(0)
+        return (
+            torch.stack([size.float() for size in internals.FOREACH_NORM.of(torch)(trained)])
+            if trained
+            else torch.empty(0)
+        )
 
     def _notice_moved_weights(self) -> None:
         """Without a wait for the device. The tolerance lets an optimizer switch to its averaged weights and back."""
@@ -175,10 +181,10 @@ class TrainedTwin(Twin):
                 f"follow that. {NO_TWIN}"
             )
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         return super().state() | self._optimizer.state()
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: State) -> None:
         self.linearisation.load(state, self._model)
         self._optimizer.load(state)
         self._unchecked = False

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lfp_lightning.diagnosis import diagnose
 from lfp_lightning.finding import DIVERGED, Finding
 from lfp_lightning.history import shape_of
-from lfp_lightning.record import Record
+from lfp_lightning.record import Cause, Record, failure_cause
 from lfp_lightning.report.chart import Chart
 from lfp_lightning.report.views import forecast, lfp, lyapunov, plugin, spectrum
 from lfp_lightning.report.views.parts import View
@@ -70,7 +70,7 @@ def _findings(record: Record) -> list[Finding]:
     first = record.failures[0]
     text = f"{count:,} of {record.name}'s readings failed, the first at step {first['step']:,} ({first['error']})."
     advice = "Pass strict=True to a diagnostic that fails, to stop there and see the traceback."
-    if first["error"].startswith(FloatingPointError.__name__):
+    if failure_cause(first) is Cause.DIVERGED:
         advice = DIVERGED
         found = [replace(finding, advice=None) for finding in found]  # All else is a symptom.
     return [Finding("failed_readings", text, count, advice=advice), *found]

@@ -44,7 +44,7 @@ def in_units(record: Spectra) -> Spectra:
     unit, frequencies = unit_of(record), column(record, lambda r: r["frequencies"]).at()
     if unit is None or record.context.get("basis") != "fft" or (unit.kind == "radians" and not unit.seconds):
         return record
-    context = dict(record.context)
+    context = record.context.copy()
     if frequencies.ndim == 1:
         context["labels"] = [unit.name(frequency).removeprefix("a ") for frequency in frequencies]
     if unit.kind != "radians":

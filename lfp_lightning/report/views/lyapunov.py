@@ -78,8 +78,9 @@ def _exponents(record: Exponents) -> Iterator[Chart]:
 
 def _theory(record: Exponents) -> list[Level]:
     """What the model's own theory expects of the top exponent: the law for its width if there is one."""
-    for key, label in (("exact_exponents", "Exact law"), ("mean_field_exponent", "Infinite width")):
-        if key in record.context and np.isfinite(top := as_array(record.context[key]).flat[0]):
+    exact, wide = record.context.get("exact_exponents"), record.context.get("mean_field_exponent")
+    for law, label in ((exact, "Exact law"), (wide, "Infinite width")):
+        if law is not None and np.isfinite(top := as_array(law).flat[0]):
             return [Level(f"{label}, at initialisation", float(top), style.PREDICTION)]
     return []
 

@@ -1,0 +1,4 @@
+from lfp_lightning.callbacks.any_loop import watch as watch
+from lfp_lightning.observing.declaring import observe as observe
+
+__version__: str

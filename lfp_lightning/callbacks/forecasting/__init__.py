@@ -1,1 +1,0 @@
-"""What LearningForecast needs to know of a Trainer."""

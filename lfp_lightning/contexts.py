@@ -1,0 +1,82 @@
+"""The keys of a record's ``context``: what holds for a whole run. A stored record may lack any of them."""
+
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+
+class Outlook(TypedDict):
+    """What a forecast expects of the bands that are still open on the training data."""
+
+    more_steps: int | None  # until those that are expected are learned; None if the largest is not among them
+
+
+class _Common(TypedDict, total=False):
+    probe_source: str  # "train", "val", "train+val" or "given"
+    probe_size: int
+    notes: list[str]  # assumptions that failed
+    stood_down: str  # why the readings ended early
+    extra_steps: list[int]  # those of readings that only the clock granted, on which no verdict rests
+    findings: list[dict[str, Any]]  # a plugin's own, each with the fields of a Finding
+    threshold: float  # the error at which a band or a peak counts as learned
+
+
+class Peaks(TypedDict, total=False):
+    """The target's spectrum, for K peaks and a grid of G frequencies."""
+
+    basis: str
+    axis_label: str
+    labels: list[str]  # (K,)
+    grid: Tensor  # (G,)
+    grid_target: Tensor  # (G,)
+    noise_floor: float
+    frequencies_given: bool
+    filter_variance: float
+
+
+class Fit(TypedDict, total=False):
+    """The few points at which a reading keeps the network's output."""
+
+    task: str
+    has_target: bool
+    fit_is_curve: bool
+    fit_rows: Tensor
+    fit_x: Tensor
+    fit_target: Tensor
+    fit_x_label: str
+    fit_y_label: str
+
+
+class _Spectrum(TypedDict, total=False):
+    terms: list[dict[str, Any]]  # each term's `TermErrors.context` and name, the main one first
+    axes: tuple[int, ...]
+    scenes: list[dict[str, Any]]  # each picture's `Scene.context` and name
+    training_points: int  # of a probe that has both splits, which come first
+    expected: dict[str, Any]  # a forecast that was made before training
+
+
+class _Forecast(TypedDict, total=False):
+    unit: dict[str, Any]  # the fields of a Unit
+    band_shares: Tensor  # (B,)
+    measured_steps: Tensor  # (M,)
+    measured_error: Tensor  # (M, B)
+    measured_loss: Tensor  # (M,)
+    outlook: Outlook
+
+
+class _Prediction(TypedDict, total=False):
+    method: str
+    reason: str
+    optimizer: str
+
+
+class _Exponents(TypedDict, total=False):
+    layer_names: list[str]
+    gain: float
+    mean_field_exponent: float
+    stability_threshold: float
+    exact_exponents: Tensor
+
+
+class Context(_Common, Peaks, Fit, _Spectrum, _Forecast, _Prediction, _Exponents, total=False):
+    """The keys that the built-in diagnostics write. A plugin adds its own beside them."""

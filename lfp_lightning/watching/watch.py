@@ -1,0 +1,193 @@
+"""The one owner of a watched run: when its diagnostics start, when they read, and how it ends."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from itertools import chain
+
+from torch import nn
+
+from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.record import Reading
+from lfp_lightning.watching.budget import Budget
+from lfp_lightning.watching.closing import Closing
+from lfp_lightning.watching.conditions import guarded
+from lfp_lightning.watching.loop import Loop
+from lfp_lightning.watching.member import Member, Occasion, Progress
+from lfp_lightning.watching.plugin import Plugin
+from lfp_lightning.watching.reader import Reader
+from lfp_lightning.watching.schedule import Schedule
+from lfp_lightning.watching.starter import Starter
+
+_REPLACED = "The weights were replaced after the last step, as weight averaging does. The last reading is of those that"
+
+
+class Watch:
+    """A run's diagnostics, with their shared probes, one budget and the closing report.
+
+    The loop's adapter tells it of the run's events. Every rank makes the same decisions, from the loop's counters.
+
+    Args:
+        loop: The run.
+        closing: What to do with the records at the end.
+        epoch: The epochs completed so far.
+
+    Attributes:
+        epoch: Likewise; the adapter keeps it up.
+        members: The diagnostics, in the order in which they joined.
+        reader: What their readings share.
+    """
+
+    def __init__(self, loop: Loop, closing: Closing, epoch: int = 0) -> None:
+        self.loop, self._closing, self.epoch = loop, closing, epoch
+        self._budget = Budget(loop, reports=closing.path is not None)
+        self.reader = Reader(loop, self._budget)
+        self._starter = Starter(self.reader)
+        self.members: list[Member] = []
+        self._begun, self._previous_step = False, loop.step
+
+    # Starting
+
+    def join(self, diagnostic: Plugin, schedule: Schedule, resumed: Progress | None) -> Member:
+        """Add a diagnostic before the run begins."""
+        member = Member(
+            diagnostic, schedule, resumed, self.loop, self.reader.data_for(diagnostic.options), self._budget
+        )
+        self.members.append(member)
+        self._budget.limit(diagnostic.options.budget)
+        if resumed and resumed["stopped"]:
+            member.failures.stand_down(diagnostic.record.context.get("stood_down", "It had failed before the resume"))
+        if resumed:
+            self.reader.publisher.inform_monitors(member, diagnostic.record.history[-1])
+        return member
+
+    def begin(self, batch: object) -> None:
+        """Set up and take the first readings. ``batch`` is a training batch.
+
+        A reading would initialise lazy layers otherwise than training does, so with those this waits for a later call.
+        """
+        if self._begun or has_lazy_layers(self.loop.model):
+            return
+        self._begun, self._previous_step = True, self.loop.step
+        for member in self.members:
+            member.data.first_batch, member.failures.epochs = batch, self.epoch
+            member.occasion = Occasion(self.loop.step, self.epoch)
+        self._starter.start(_in_order(self.members))
+
+    def read_once(self, member: Member, probe: object) -> Reading:
+        """One reading outside any run. It is not published, and any error is raised."""
+        if has_lazy_layers(self.loop.model):
+            raise NotApplicableError("A reading would initialise the model's lazy layers. Pass it one batch first.")
+        member.occasion = Occasion(self.loop.step, self.epoch)
+        with guarded(self.loop):
+            member.set_up(probe)
+        return self.reader.measure(member) or {}
+
+    # The run's events
+
+    def before_batch(self, batch: object, batch_idx: int) -> None:
+        """For a loop that shows its training batches."""
+        for data in self.reader.data.values() if self._starter.waiting or not self._begun else ():
+            data.serve("train", batch)
+        self.begin(batch)
+        for member in self.members:
+            if member.stepper is not None:
+                member.stepper.before_batch(batch, batch_idx)
+
+    def before_held_out_batch(self, batch: object) -> None:
+        for data in self.reader.data.values() if self._starter.waiting or not self.loop.trains else ():
+            data.serve("val", batch, every=not self._begun)
+
+    def after_validation(self) -> None:
+        self.after_step(wanted={member.name for member in self._starter.waiting if member.source == "val"})
+
+    def next_step(self, steps_an_epoch: int) -> float:
+        """The first later step of which :meth:`after_step` needs to hear; ∞ if there is none."""
+        step, active = self.loop.step, _in_order(self.members)
+        periods = [steps_an_epoch * epochs for one in active if (epochs := one.schedule.every_n_epochs)]
+        steps = [one.schedule.next_after(step) for one in active] + [step - step % one + one for one in periods]
+        return min(steps, default=math.inf) if self._begun else step + 1
+
+    def after_step(self, *, ends_epoch: bool = False, is_last: bool = False, wanted: Collection[str] = ()) -> None:
+        """Take the readings that are due, and those of the diagnostics that are ``wanted`` by name."""
+        step, previous, self._previous_step = self.loop.step, self._previous_step, self.loop.step
+        occasion, due = Occasion(step, self.epoch, ends_epoch, is_last), {}
+        for member in self.members if self._begun else ():
+            member.failures.epochs = self.epoch
+            if self.loop.ranks.size == 1:
+                self.reader.check_steps(member)
+            is_due = member.schedule.due(previous, step, self.epoch if ends_epoch else None)
+            if member.failures.stood_down or not (member.has_yet_to_read(occasion) or member in self._starter.waiting):
+                continue
+            if member.name in wanted or (is_due and member.needs_a_reading()):
+                due[member] = occasion
+            elif is_last:
+                due[member], member.closing_step = occasion, step
+            elif (
+                is_due
+                and member not in self._starter.waiting
+                and self._budget.grants(member.diagnostic.fewest_readings)
+            ):
+                due[member] = replace(occasion, is_extra=True)
+        if due:
+            self._read(due)
+
+    def _read(self, due: Mapping[Member, Occasion]) -> None:
+        if any(member in self._starter.waiting for member in due):
+            self._starter.start_again()
+        with self.reader.at_one_step():
+            for member in _in_order(due):
+                self.reader.check_steps(member)
+                if member not in self._starter.waiting and not member.failures.stood_down:
+                    self.reader.take(member, due[member])
+
+    # Ending
+
+    def end_training(self) -> None:
+        """Take the last readings."""
+        self._starter.start_again(last_chance=True)
+        for member in self.members:
+            self.reader.check_steps(member)
+        self.after_step(is_last=True)
+
+    def finish(self) -> None:
+        """Close the run, after whatever else happens at its end, which may put averaged weights in place."""
+        step, again = self.loop.step, {}
+        for member in _in_order(self.members) if self.reader.weights_were_replaced() else ():
+            diagnostic, history = member.diagnostic, member.diagnostic.record.history
+            if history and history[-1]["step"] == step and diagnostic.follows_steps:
+                diagnostic.note(f"{_REPLACED} training reached, and not of those that were returned.")
+            elif history and history[-1]["step"] == step:
+                diagnostic.note(f"{_REPLACED} were returned.")
+                again[member] = replace(member.occasion, is_last=True)
+                history.pop()
+        self._read(again)
+        for member in self.members if self._begun else ():
+            if step in (extra := member.diagnostic.record.context.get("extra_steps", [])):
+                extra.remove(step)  # The last step is read whatever the clock says.
+            self.reader.publisher.last_figures(member)
+        self.conclude(None)
+
+    def conclude(self, unfinished: str | None) -> None:
+        """Give the verdict and the report of what was read. No other rank is needed."""
+        if self.loop.speaks:
+            self.reader.publisher.withdraw_stale(self.members)
+            records = [member.diagnostic.record for member in self.members]
+            self._closing.conclude(type(self.loop.model).__name__, records, self.loop.wandb, unfinished)
+
+    def release(self) -> None:
+        """Take everything of ours out of the run."""
+        for member in self.members:
+            member.stop_following()
+        for run in self.loop.wandb:
+            run.close()
+
+
+def _in_order(members: Iterable[Member]) -> list[Member]:
+    """Those that still read, with the largest probes and the training data first, since the others build on those."""
+    active = (member for member in members if not member.failures.stood_down)
+    return sorted(active, key=lambda one: (-one.diagnostic.default_probe_size, one.diagnostic.options.split == "val"))
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))

@@ -1,0 +1,54 @@
+"""The cost of a training step, from counted operations, so that no choice depends on how busy the machine is."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lfp_lightning.core.kernels import around_kernels
+from lfp_lightning.core.structures import tensors_in
+from lfp_lightning.observing.rehearsal import rehearsal
+from lfp_lightning.observing.replaying import run_step
+
+# Seconds on a nominal core. Only ratios, and the line between cheap and dear, depend on them.
+_A_BATCH, _AN_OPERATION, _AN_ELEMENT, _A_MULTIPLY_ADD = 3e-4, 1e-5, 1e-9, 5e-11
+PASSES_A_STEP = 3  # one forward, and two backward
+_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left factor
+
+
+class Work(NamedTuple):
+    """The nominal ``seconds`` of a forward pass on one training batch, which holds that many ``values``."""
+
+    seconds: float
+    values: int
+
+    @classmethod
+    def of(cls, model: nn.Module, batch: object) -> "Work":
+        """Run the training step once, and count."""
+        count = partial(_counting, seconds := [_A_BATCH])
+        # A step that cannot be run again is no matter here: the user's `forward` may stand in for it.
+        with suppress(Exception), rehearsal(model, hooks=False), torch.enable_grad(), around_kernels(count):
+            run_step(model, batch)
+        return cls(sum(seconds), values_in(batch))
+
+    @property
+    def step_seconds(self) -> float:
+        """The nominal seconds of training on one batch."""
+        return PASSES_A_STEP * self.seconds
+
+
+def values_in(batch: object) -> int:
+    """The size of a batch. One with no tensor, as for a step that draws its own points, counts as 1."""
+    return max(1, sum(tensor.numel() for tensor in tensors_in(batch)))
+
+
+def _counting(seconds: list[float], kernel: Callable, /, *args: Any, **kwargs: object) -> object:
+    result, name = kernel(*args, **kwargs), kernel.__name__.partition(".")[0]
+    size = result.numel() if isinstance(result, Tensor) and not getattr(kernel, "is_view", False) else 0
+    inner = args[_MATRIX_PRODUCTS[name]].shape[-1] if name in _MATRIX_PRODUCTS else 0
+    inner = args[1].shape[1:].numel() if name == "convolution" else inner
+    seconds.append(_AN_OPERATION + size * (_AN_ELEMENT + inner * _A_MULTIPLY_ADD))
+    return result
