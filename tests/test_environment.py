@@ -25,6 +25,23 @@ def test_the_oldest_versions_that_are_tested_are_the_floors_that_are_declared():
     assert tested.items() >= (declared | {"lightning": declared["pytorch-lightning"]}).items()
 
 
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        "jsonargparse<4.47",  # anomalib 2.9
+        "pandas<3.1",  # pytorch-forecasting 1.8, as are the next three
+        "matplotlib<3.12",
+        "pytorch-lightning<2.7",
+        "scipy<2",
+    ],
+)
+def test_our_floors_lie_under_the_caps_of_the_libraries_that_we_watch(theirs):
+    cap = Requirement(theirs)
+    ours = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    (floor,) = [s.version for one in ours if one.name == cap.name for s in one.specifier if s.operator == ">="]
+    assert floor in cap.specifier
+
+
 @pytest.mark.parametrize("file", ["lightning/__init__.py", "lightning/pytorch/models.py", "lightning.py"])
 def test_the_users_own_lightning_is_neither_run_nor_taken_for_the_package(file, monkeypatch):
     Path(file).parent.mkdir(parents=True, exist_ok=True)

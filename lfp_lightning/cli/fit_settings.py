@@ -140,7 +140,7 @@ class FitSettings(LightningCLI):
     def instantiate_classes(self) -> None:
         """Make the data first, and give the model its sizes and task."""
         settings = self.config
-        data = self.parser.instantiate(Namespace(data=settings.data)).data if settings.get("data") else None
+        data = self.parser.instantiate_classes(Namespace(data=settings.data)).data if settings.get("data") else None
         for key in _FROM_DATA:
             if key in settings.model.get("init_args", ()) and hasattr(data, key):
                 value = getattr(data, key)
@@ -150,7 +150,7 @@ class FitSettings(LightningCLI):
         super().instantiate_classes()
         self.config, self.datamodule = settings, data
 
-    def instantiate_trainer(self, **kwargs: Any) -> Any:
+    def instantiate_trainer(self, **kwargs: object) -> Any:
         """The Trainer is made with the run directory."""
 
     def trainer_options(self) -> dict[str, Any]:
@@ -176,7 +176,7 @@ class FitSettings(LightningCLI):
         settings = self.config.spectrum.clone()
         settings.class_path = f"{HeldOutSpectrum.__module__}.{HeldOutSpectrum.__name__}"
         settings.init_args.split, settings.init_args.name = "val", None
-        return self.parser.instantiate(Namespace(spectrum=settings)).spectrum
+        return self.parser.instantiate_classes(Namespace(spectrum=settings)).spectrum
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, as plain data that ``--config`` reads back."""

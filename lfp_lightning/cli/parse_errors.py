@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lfp_lightning.core.errors import UsageError
+
 # It reports every branch of every union that it tried, and most of those are beside the point.
 _NOISE = re.compile(
     r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path but"
@@ -33,6 +35,8 @@ def constructor_errors() -> Iterator[None]:
         error: BaseException = wrapped
         while error.__cause__ is not None and _raised_by_parser(error):
             error = error.__cause__
+        if _raised_by_parser(error):  # Older releases chain the failure of another type, and keep only this one's text.
+            raise UsageError(one_line(wrapped)) from wrapped
         raise error from error.__cause__
 
 

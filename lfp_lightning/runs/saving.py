@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -56,7 +55,7 @@ class SaveReadings(Callback):
         if multiprocessing.parent_process() is not None and trainer.strategy.launcher is not None:
             Finalize(None, self._save, (trainer,), exitpriority=0)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self._training = True
         if self._pace.due:
             self._save(trainer)
