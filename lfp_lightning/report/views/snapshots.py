@@ -25,13 +25,13 @@ F = TypeVar("F", bound=FitReading)
 def spectra(record: Record[F], title: str, caption: str, *others: Series) -> Iterator[Chart]:
     """The amplitudes of the target and the network, under any ``others``."""
     network = column(record, lambda r: r["grid_output"])
-    grid, target, floor = (record.context.get(key) for key in ("grid", "grid_target", "noise_floor"))
+    grid, target = record.context.get("grid"), record.context.get("grid_target")
+    floor = None if (stored := record.context.get("noise_floor")) is None else as_array(stored)
     if not network or grid is None or target is None:
         return
     series, levels = [*_curves(record, grid, network, target), *others], []
     if floor is not None:
         caption += " Near the noise floor, a wave cannot be told from the chance of the sample."
-        floor = as_array(floor)
         if floor.ndim:
             series.append(Series("Noise floor", grid, floor, style.REFERENCE, "dashed"))
         else:
