@@ -1,6 +1,6 @@
 """The keys of a record's ``context``: what holds for a whole run. A stored record may lack any of them."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ class Outlook(TypedDict):
     """What a forecast expects of the bands that are still open on the training data."""
 
     more_steps: int | None  # until those that are expected are learned; None if the largest is not among them
+    left: NotRequired[float]  # the share of the present error that remains at four times the steps
 
 
 class _Common(TypedDict, total=False):
@@ -30,6 +31,8 @@ class Peaks(TypedDict, total=False):
     grid: Tensor  # (G,)
     grid_target: Tensor  # (G,)
     noise_floor: float
+    peak_bands: Tensor  # (K,), the band that holds each
+    peak_shares: Tensor  # (K,), its share of the target there
     frequencies_given: bool
     filter_variance: float
 

@@ -54,7 +54,7 @@ def exported():
     packages = [file.relative_to(ROOT).parts[0].removesuffix(".py") for file in listing]
     names = [f"{one}.{name}" for one in packages for name in importlib.import_module(f"lfp_lightning.{one}").__all__]
     # The top level fetches its names on first use, and shows them only to a type checker.
-    top = ast.walk(ast.parse((ROOT / "__init__.py").read_text(encoding="utf-8")))
+    top = ast.walk(ast.parse((ROOT / "__init__.pyi").read_text(encoding="utf-8")))
     shown = [node.name for node in top if isinstance(node, ast.alias) and node.asname == node.name]
     return [*names, *shown, *getattr(lfp_lightning, "__all__", ())]
 

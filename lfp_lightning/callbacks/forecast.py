@@ -159,7 +159,7 @@ class LearningForecast(Diagnostic):
         if reason is not None and self.method == "kernel":
             self.note(f"It extrapolates, since {reason}.")
         reading = tracker.forecast(rates, end, kernel, reason, insist=self.method == "kernel")
-        self.record.context["outlook"] = tracker.outlook(reading, rates)
+        self.record.context["outlook"] = tracker.outlook
         return reading
 
     def _why_not_the_kernel(self) -> str | None:

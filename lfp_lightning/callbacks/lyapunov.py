@@ -73,8 +73,9 @@ class LyapunovExponents(Diagnostic):
         self.k, self.method = k, method
 
     def choose_probe(self, data: RunData) -> Probe:
-        """32 points, or as few as 4 for a large network, where each costs some tens of forward passes."""
-        size = min(self.default_probe_size, max(_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS // max(1, data.weights)))
+        """32 points, or for a large network, where each costs tens of passes, as few as 4, or 2 under a budget."""
+        share = 2 if self.options.budget else 1
+        size = min(self.default_probe_size, max(_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS // max(1, data.weights)) // share)
         shared = data.leading.get((data.source(self.options.split, self.default_split), None))
         if shared is not None and self.options.probe_size is None and self._member.may_share:
             return shared.part(size)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Unpack
+from typing import Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.spectra.peaks import Peaks
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.history import peak_key
-from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times
+from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times, wave_errors
 from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, check_basis_name
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.observing.declaring import OBSERVE_HINT
 from lfp_lightning.observing.term import Term
-from lfp_lightning.record import Reading, State
+from lfp_lightning.record import Reading, SpectrumReading, State
 from lfp_lightning.watching.errors import ProbeErrors, Start, coordinates, has_coordinates, holds_tokens
 from lfp_lightning.watching.options import SharedOptions
 from lfp_lightning.watching.probe import Probe
@@ -87,7 +87,7 @@ class FrequencySpectrum(Diagnostic):
         """For each frequency, the last step read above ``threshold`` and the first read at or below it, or None."""
         if not self.history:
             return {}
-        errors = torch.stack([reading["error"] for reading in self.history])
+        errors = torch.stack([wave_errors(cast(SpectrumReading, reading), self.context) for reading in self.history])
         times = learning_times([reading["step"] for reading in self.history], errors, self.threshold)
         return dict(zip(self.context["labels"], times, strict=True))
 

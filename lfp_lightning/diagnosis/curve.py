@@ -1,6 +1,5 @@
 """One error over training, read so that a single noisy reading decides nothing."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,9 +66,3 @@ class Curve:
     def movement(self) -> float:
         """Its largest change since the start, as a share of that."""
         return float(np.abs(self.values - self.start).max() / max(self.start, 1e-30))
-
-    def doublings_to(self, goal: float) -> float:
-        """How often the steps must double to reach ``goal``, if each doubling does what the last one did."""
-        if self.now <= goal:
-            return 0.0
-        return math.log(goal / self.now) / math.log(1 - self.fall) if self.fall > 0 else math.inf

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
+from lfp_lightning.contexts import Outlook
 from lfp_lightning.diagnosis.curve import Curve
-from lfp_lightning.diagnosis.outlook import Outlook, outlook
+from lfp_lightning.forecasting.curves import Curves, log_of
+from lfp_lightning.forecasting.outlook import extrapolated_outlook
 from lfp_lightning.history import Getter, as_array, column
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.record import Record, SpectrumReading
@@ -49,7 +53,12 @@ class Side:
 
     @property
     def band_errors(self) -> np.ndarray:
-        return column(self.record, lambda r: r["band_error"]).at() * (np.nan if self.of_all_terms else 1)
+        return column(self.record, lambda r: r["band_error"]).at() * self.explains
+
+    @property
+    def explains(self) -> float:
+        """1 where the bands explain the error, and otherwise NaN."""
+        return np.nan if self.of_all_terms else 1.0
 
     @property
     def band_sizes(self) -> np.ndarray:
@@ -61,13 +70,15 @@ class Side:
         return self.term["interpolation_error"]
 
     def figure(self, step: float = math.inf, error: float | None = None) -> str:
-        """The score at ``step``, or that of a total ``error``, as a user would quote it: accuracy, PSNR or error."""
+        """The score at ``step``, or that of interpolation with this ``error``: an accuracy, a PSNR or an error."""
         if error is None and (accuracy := self.accuracy):
             return percent(accuracy.at(step))
-        error = self.error.at(step) if error is None else error
-        if self.term["peak"] and error > 0:
-            return f"{number(20 * math.log10(self.term['peak'] / (error * self.term['spread'])))} dB"
-        return percent(error)
+        if error is None and (psnr := curve_of(self.record, lambda r: r["psnr"])):
+            return f"{number(psnr.at(step))} dB"
+        if error and self.term["peak"]:  # An earlier release stored no PSNR of interpolation.
+            from_error = 20 * math.log10(self.term["peak"] / (error * self.term["spread"]))
+            return f"{number(self.term.get('interpolation_psnr', from_error))} dB"
+        return percent(self.error.at(step) if error is None else error)
 
     def said(self, step: float = math.inf) -> str:
         """The :meth:`figure` at ``step``, with what it is."""
@@ -84,12 +95,24 @@ class Evidence:
     Attributes:
         train: Those on training data, or on the only data that was read.
         held_out: Those on held-out data, where both were read.
-        outlook: What the run's own forecast expects, if it has one.
+        forecast: The outlook of the run's own forecast, if it has one.
     """
 
     train: Side
     held_out: Side | None
-    outlook: Outlook | None
+    forecast: Outlook | None
+
+    @cached_property
+    def outlook(self) -> Outlook:
+        """That of the forecast, or else of the same extrapolation that a forecast would fall back on."""
+        side = self.train
+        if self.forecast is not None and not side.of_all_terms:
+            return self.forecast
+        bands = column(side.record, lambda r: r["band_error"])
+        errors = [np.append(bands.at(step) * side.explains, side.error.at(step)) for step in side.error.steps]
+        errors = [row for row in errors if len(row) == len(errors[-1])]
+        measured = Curves(torch.tensor(side.error.steps[-len(errors) :]), log_of(torch.tensor(np.array(errors))))
+        return extrapolated_outlook(measured, torch.tensor(side.band_sizes), self.threshold)
 
     @property
     def step(self) -> int:
@@ -104,6 +127,12 @@ class Evidence:
         """The highest that was seen."""
         rates = curve_of(self.train.record, lambda r: r["learning_rate"])
         return rates.peak if rates else None
+
+    @property
+    def is_annealed(self) -> bool:
+        """Whether a schedule has taken the learning rate down to a small part of its highest."""
+        rates = curve_of(self.train.record, lambda r: r["learning_rate"])
+        return bool(rates and rates.values[-1] < rates.peak / 10)
 
     @property
     def terms(self) -> dict[str, Curve]:
@@ -152,6 +181,7 @@ def gather(records: Sequence[Record]) -> Evidence | None:
     for record in records:
         for side in _sides(_fixed(record)) if record.kind == "spectrum" and record.context.get("terms") else ():
             sides.setdefault(side.source, side)
+    forecast = next((record.context["outlook"] for record in records if record.context.get("outlook")), None)
     if "train" in sides:
-        return Evidence(sides["train"], sides.get("val"), outlook(records))
-    return Evidence(next(iter(sides.values())), None, outlook(records)) if sides else None
+        return Evidence(sides["train"], sides.get("val"), forecast)
+    return Evidence(next(iter(sides.values())), None, forecast) if sides else None

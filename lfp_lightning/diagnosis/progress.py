@@ -11,9 +11,8 @@ from lfp_lightning.finding import Finding
 from lfp_lightning.history import as_array
 from lfp_lightning.wording import percent
 
-_MOST_DOUBLINGS = 3  # of the steps; a goal further off than this is not reached by waiting
 _SOONEST_STUCK = 100  # steps; a sound run may pause before that, between its slow and its fast waves
-_STUCK, _SETTLED = 0.6, 0.3  # band errors
+_STUCK, _SETTLED, _INVENTED = 0.6, 0.3, 2.0  # band errors; above the last, the network has more there than the target
 _NOTICEABLE = 0.01  # a band's size over the whole target
 _FEWEST_CYCLES = 2.0  # across the domain; a slower wave is no detail
 _TOGETHER = 1.5  # the held-out error over the training error, up to which the two go together
@@ -22,7 +21,8 @@ _GATHERING = 1.3  # the last doubling's drop over the one before
 _UNLEARNED, _FAR = 0.8, 1.5  # a total error, and one over that of interpolation
 _TRACE = 0.02  # a band's share of the target over the largest
 _PEAK = 3.0  # a band's power per wave over that of a slower band
-_LONGEST = 10  # times the steps so far
+_LONGEST, _USUAL = 10, 4  # times the steps so far: the longest wait, and that for a goal which is not in sight
+_AGAINST_A_FLOOR = "compare a network twice as wide, and one with a tenth of the learning rate at the end."
 _AGAINST_A_GAP = "compare a run on more data, and one with weight decay."
 
 
@@ -43,12 +43,14 @@ def _gathering_pace(evidence: Evidence) -> bool:
     return error.now > error.start / 2 and last > max(_GATHERING * before, 0.005 * error.start)
 
 
+def _is_early(evidence: Evidence) -> bool:
+    """Whether it is too soon for a forecast to rule anything out: each takes the pace to slow down from here."""
+    return evidence.step < _SOONEST_STUCK or _gathering_pace(evidence)
+
+
 def _within_reach(evidence: Evidence) -> bool:
-    if evidence.step < _SOONEST_STUCK:
-        return True
-    if evidence.outlook is not None:
-        return evidence.outlook.more_steps is not None
-    return evidence.train.error.doublings_to(_goal(evidence)) <= _MOST_DOUBLINGS or _gathering_pace(evidence)
+    more = evidence.outlook["more_steps"]
+    return _is_early(evidence) or (more is not None and evidence.step + more <= _LONGEST * evidence.step)
 
 
 def too_smooth(evidence: Evidence) -> Finding | None:
@@ -62,7 +64,7 @@ def too_smooth(evidence: Evidence) -> Finding | None:
         return None
     errors, sizes, edges = side.band_errors, side.band_sizes, side.edges
     detail = np.array(edges[:-1]) * side.unit.length / (2 * math.pi) > _FEWEST_CYCLES
-    stuck = np.flatnonzero((errors > _STUCK) & (sizes > _NOTICEABLE) & detail)
+    stuck = np.flatnonzero((errors > _STUCK) & (errors < _INVENTED) & (sizes > _NOTICEABLE) & detail)
     if not stuck.size:
         return None
     # A network that cannot even meet its boundary conditions has some other fault.
@@ -123,19 +125,35 @@ def still_learning(evidence: Evidence) -> Finding | None:
     # More steps would fit the training points better. Past a point, and soon for labels, that is not the question.
     if held_out is None and (error.now <= _goal(evidence) or (evidence.train.accuracy and not early)):
         return None
-    if evidence.outlook is not None and evidence.outlook.more_steps:
-        more = rounded(evidence.outlook.more_steps)
-    else:
-        times = 2 ** min(error.doublings_to(_goal(evidence)), _LONGEST)
-        more = rounded(evidence.step * (min(max(times, 2), _LONGEST if _within_reach(evidence) else 4) - 1))
+    advice, more = "Train for about {:,} more steps", evidence.outlook["more_steps"]
+    advice += ", with the schedule stretched to match" * evidence.is_annealed
+    if not _is_early(evidence) and (_gains_little(evidence) or (more is None and _must_be_resolved(evidence))):
+        return None
+    if more is None:
+        more = evidence.step * ((_LONGEST if _is_early(evidence) else _USUAL) - 1)
+        too_soon, partly = (
+            "it is too soon for a forecast to rule a band out",
+            "expect a lower error, but bands still open",
+        )
+        advice += f" ({too_soon if _is_early(evidence) else partly})"
+    more = rounded(min(max(more, evidence.step), (_LONGEST - 1) * evidence.step))
     return verdict(
         "still_learning",
         f"The network is still learning: it has {evidence.scores()}, and the {'held-out ' * (held_out is not None)}"
         f"error fell by {percent(judge.fall)} over the second half of the run.",
-        f"Train for about {more:,} more steps"
+        advice.format(more)
         + ("." if held_out else ", and read held-out data too: only that can show whether they help."),
         steps=evidence.step + more,
     )
+
+
+def _gains_little(evidence: Evidence) -> bool:
+    return evidence.outlook.get("left", 0.0) > 1 - _USEFUL_FALL
+
+
+def _must_be_resolved(evidence: Evidence) -> bool:
+    """Whether the aim is every band, as for values on coordinates. A classifier or a forecaster never has them all."""
+    return evidence.train.term["coordinates"] and not evidence.train.accuracy
 
 
 def undecided(evidence: Evidence) -> Finding:
@@ -153,11 +171,15 @@ def undecided(evidence: Evidence) -> Finding:
     if evidence.held_out.error.now > _TOGETHER * side.error.now:
         text = f"The network has {evidence.scores()}, and the readings do not show the cause of that gap."
         return verdict(None, text, f"To find out, {_AGAINST_A_GAP}")
+    if min(side.error.fall, evidence.held_out.error.fall) >= _USEFUL_FALL:
+        why = "to gain little" if _gains_little(evidence) else "to leave the largest open band open"
+        text = f"The network still improves, with {evidence.scores()}, but more steps are forecast {why}."
+        return verdict(None, text, f"To find out what would help, {_AGAINST_A_FLOOR}")
     if side.error.fall >= _USEFUL_FALL:
         text = f"The network still improves on its training data, but hardly on held-out data: {evidence.scores()}."
         return verdict(None, text, f"More steps have stopped helping. To find out what would, {_AGAINST_A_GAP}")
     return verdict(
         None,
         f"The network has levelled off, with {evidence.scores()}; the readings cannot tell whether the rest is noise.",
-        "To find out, compare a network twice as wide, and one with a tenth of the learning rate at the end.",
+        f"To find out, {_AGAINST_A_FLOOR}",
     )

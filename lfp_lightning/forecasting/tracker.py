@@ -13,11 +13,13 @@ from lfp_lightning.forecasting.corrections import Motion
 from lfp_lightning.forecasting.curves import Curves, future_steps
 from lfp_lightning.forecasting.forecaster import Forecaster, KernelCurves
 from lfp_lightning.forecasting.linearised import LinearisedTraining
+from lfp_lightning.forecasting.outlook import extrapolated_outlook, outlook
 from lfp_lightning.forecasting.rates import Rates
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.record import Reading, State
 
 _MOST_BATCHES = 64  # in a probe whose kernel is taken unasked: it costs about a hundred steps for each
+_HALTED = 0.05  # a learning rate over the highest of the run
 FIRST_FORECAST = 25
 FORECAST_STEPS = [FIRST_FORECAST * 2**k for k in range(36)]
 # Eight an octave, and one more just before each forecast, so that the present level is a median of three.
@@ -50,6 +52,9 @@ class Tracker:
         threshold: The relative error at which a band counts as learned.
         time_unit: Where the only input is time, the seconds in one unit of it.
         state: What :meth:`state` gave in an earlier part of the run.
+
+    Attributes:
+        outlook: What the latest forecast means for the diagnosis.
     """
 
     def __init__(
@@ -66,6 +71,8 @@ class Tracker:
         self._first_loss: float | None = None
         self._sketches: list[tuple[int, Tensor]] = []
         self._present: Reading = {}
+        self._highest_rate = state.get("highest_rate", 0.0) if state else 0.0
+        self.outlook: Outlook = {"more_steps": 0}
         if state is not None and _are_alike(state["band_edges"], self.bands.edges):
             self.forecaster.restore(state["forecaster"])
             self._first_loss, self._sketches = state["first_loss"], list(state["sketches"])
@@ -77,6 +84,7 @@ class Tracker:
             "forecaster": self.forecaster.state(),
             "first_loss": self._first_loss,
             "sketches": self._sketches,
+            "highest_rate": self._highest_rate,
         }
 
     def context(self) -> Context:
@@ -155,8 +163,13 @@ class Tracker:
             reason: Why there is no kernel, if one was wanted.
             insist: Use the kernel's forecast even if it has been losing to extrapolation.
         """
-        carry = self.has_recent_kernel
+        carry, self._highest_rate = self.has_recent_kernel, max(self._highest_rate, float(rates.values.max()))
         issued, method = self.forecaster.forecast(self._steps(end), rates, kernel, carry=carry, insist=insist)
+        # Once a schedule has brought the rate to nothing, no network would learn. A longer one is then the question.
+        if rates.values[-1] > _HALTED * self._highest_rate:
+            self.outlook = outlook(issued.expected, self._sizes, self.threshold)
+        else:
+            self.outlook = extrapolated_outlook(self.forecaster.measured, self._sizes, self.threshold)
         reading = self._present | {"method": method, "future_steps": issued.expected.steps[1:]}
         if method != "kernel":
             lost = kernel is not None or carry
@@ -174,13 +187,6 @@ class Tracker:
         if end is not None:
             reading["planned_steps"] = end
         return reading | self.forecaster.score()
-
-    def outlook(self, reading: Reading, rates: Rates) -> Outlook:
-        """What the forecast of ``reading`` means for the diagnosis."""
-        step, learned_at = self.forecaster.measured.last, reading["learned_at"]
-        matters = (learned_at > step) & (self._sizes > self.threshold / 2)
-        expected = learned_at[matters & learned_at.isfinite()]
-        return {"more_steps": int(expected.max()) - step if len(expected) else None}
 
     def _steps(self, end: int | None) -> Tensor:
         step = self.forecaster.measured.last

@@ -27,10 +27,7 @@ def test_what_does_not_look_like_a_picture_has_no_psnr(target):
     assert "psnr" not in TermErrors(PIXELS, target, 0 * target)(0 * target)
 
 
-rescaled = pytest.mark.xfail(strict=True, reason="The diagnosis takes it from an error that weighs faint colours up.")
-
-
-@pytest.mark.parametrize("contrasts", [[1.0], [1.0, 0.8, 0.5], pytest.param([1.0, 0.5, 0.02], marks=rescaled)])
+@pytest.mark.parametrize("contrasts", [[1.0], [1.0, 0.8, 0.5], [1.0, 0.5, 0.02]])
 def test_the_diagnosis_and_the_spectrum_quote_the_pictures_psnr(contrasts):
     picture = 0.5 + (SHADES - 0.5) * torch.tensor(contrasts)
     errors = TermErrors(PIXELS, picture, 0 * picture)

@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from lfp_lightning.forecasting.curves import Curves
+from lfp_lightning.forecasting.outlook import outlook
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.record import Record
 from lfp_lightning.report import figures, findings, summary
@@ -181,3 +183,20 @@ def test_a_series_is_too_smooth_only_where_it_misses_a_peak(periodic):
 
 def test_a_short_run_is_not_called_stuck():
     assert diagnosis(run(learned(2, 1e6), steps=STEPS[:6])).diagnosis != "too_smooth"
+
+
+@pytest.mark.parametrize(("more_steps", "left"), [(None, 0.5), (2000, 0.99)])
+def test_more_steps_are_not_advised_against_the_forecast(more_steps, left):
+    records = run(learned(5, 1500))  # Its fast wave is at 51%: open, but not missing.
+    assert diagnosis(records).diagnosis == "still_learning"
+    found = diagnosis([*records, Record("forecast", context={"outlook": {"more_steps": more_steps, "left": left}})])
+    assert found.diagnosis is None and "more steps are forecast" in found.text
+
+
+def test_the_outlook_of_bands_that_fall_exponentially_is_their_closed_form():
+    steps, rates, sizes = torch.arange(100, 2001), torch.tensor([1e-2, 2e-3, 1e-4]), torch.tensor([0.1, 0.4, 0.2])
+    log = -(steps[:, None] - 100) * torch.cat([rates, rates[:1]]).double()
+    found = outlook(Curves(steps, log), sizes, 0.1)
+    assert found["more_steps"] == math.ceil(math.log(10) / 2e-3)
+    assert found["left"] == pytest.approx(float((sizes * (-300 * rates).exp()).norm() / sizes.norm()))
+    assert outlook(Curves(steps, log), sizes.flip(0).roll(1), 0.1)["more_steps"] is None

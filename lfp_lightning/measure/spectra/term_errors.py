@@ -81,8 +81,11 @@ class TermErrors:
             "peak": self._peak,
             "chance_error": None if class_axis is None else 1 - self._accuracy(self._prior(class_axis), class_axis),
             "coordinates": coordinates,
-            "interpolation_error": self._interpolation_error(like),
+            "interpolation_error": None,
         }
+        if (interpolated := self._interpolated(like)) is not None:
+            self.context["interpolation_error"] = float(bands.total_error(self._residual(interpolated)))
+            self.context |= {"interpolation_psnr": self._psnr(interpolated)} if self._peak else {}
 
     def size(self, prediction: Tensor) -> float:
         """The root mean square of ``prediction`` − target, in the target's own unit."""
@@ -112,7 +115,7 @@ class TermErrors:
         if self.constant:
             reading["total_error"] = size / self._start_size if self._start_size else math.nan
         if self._peak is not None:
-            reading["psnr"] = 20 * math.log10(self._peak / size) if size else math.inf
+            reading["psnr"] = self._psnr(prediction)
         if self.class_axis is not None:
             reading["accuracy"] = self._accuracy(prediction.detach().cpu().view(self.target.shape), self.class_axis)
         elif 1 < len(report.output_errors) <= _MOST_OUTPUTS_APART and not self.constant:
@@ -156,16 +159,18 @@ class TermErrors:
                 return most - least
         return None
 
-    def _interpolation_error(self, like: "TermErrors | None") -> float | None:
-        """The total error of interpolating each target from the other points, or from the points of ``like``."""
+    def _psnr(self, prediction: Tensor) -> float:
+        return 20 * math.log10((self._peak or 1) / size) if (size := self.size(prediction)) else math.inf
+
+    def _interpolated(self, like: "TermErrors | None") -> Tensor | None:
+        """Each target as interpolation gives it from the other points, or from the points of ``like``."""
         source = self if like is None else like
         if self._points is None or source._points is None or self.constant:
             return None
         if self._mask is not None or source._mask is not None:
             return None
         values = source.bands.layout(source.target[None])[0, 0]
-        found = interpolate(source._points, values, None if like is None else self._points)
-        return float(self.bands.total_error(self._residual(found.T)))
+        return interpolate(source._points, values, None if like is None else self._points).T
 
 
 def resolved_frequency(edges: Tensor, errors: Tensor, sizes: Tensor, threshold: float) -> float:
