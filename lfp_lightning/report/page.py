@@ -2,9 +2,11 @@
 
 import base64
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from lfp_lightning import __version__
 from lfp_lightning.core.files import write_text
@@ -32,16 +34,12 @@ def write_report(runs: Run | Iterable[Run], path: str | Path) -> Path:
     >>> "mine/norm went from 1 at step 0 to 2 at step 9." in page
     True
     """
-    from jinja2 import Environment, PackageLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
 
     report = contents(runs)
     runs = [run for run, _ in report]
     stops = _stops([c for _, sections in report for section in sections for c in section.charts if c.frame_steps])
-    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
-    environment.filters["base64"] = lambda png: base64.b64encode(png).decode()
-    environment.filters["specification"] = lambda chart: interactive.specification(chart, stops)
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         runs=report,
         overlays=list(overlays(report)),
         table=side_by_side.table(report) if len(runs) > 1 else {},
@@ -58,6 +56,15 @@ def write_report(runs: Run | Iterable[Run], path: str | Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, page)
     return path
+
+
+@cache
+def _template() -> Template:
+    """The page, compiled once, since that is half of a small report's time."""
+    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    environment.filters["base64"] = lambda png: base64.b64encode(png).decode()
+    environment.filters["specification"] = interactive.specification
+    return environment.get_template("page.html")
 
 
 def _stops(moving: list[Chart]) -> list[int]:

@@ -7,7 +7,7 @@ from tests.callbacks.harness import largest
 
 
 def test_the_demo_learns_the_low_frequency_first_when_its_forecast_says(capsys):
-    assert main(["demo", "--run_dir", "demo"]) == 0
+    assert main(["demo", "--run_dir", "demo", "--wandb", "disabled"]) == 0
     before, _, after = capsys.readouterr().out.partition("Run directory")
     records = {record.name: record.history for record in load_records("demo/readings.pt")}
     assert largest(reading["gap"] for reading in records["lfp"]) < 0.01

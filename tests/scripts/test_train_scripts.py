@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from lfp_lightning.callbacks import LearningForecast
 from lfp_lightning.cli.fit_settings import PRESETS, FitSettings
 from lfp_lightning.runs import train
 from tests.data.class_folders import write_class_folders
@@ -30,5 +31,7 @@ def test_the_script_trains_as_its_preset_does(preset, monkeypatch):
     assert model.lr == settings.model.lr
     torch.testing.assert_close(model.state_dict(), settings.model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(data.points(), settings.datamodule.points(), rtol=0, atol=0)
+    for forecast in (callback for callback in options["callbacks"] if isinstance(callback, LearningForecast)):
+        forecast.method = "extrapolation"  # A kernel on the whole picture takes ten seconds, and is tested elsewhere.
     result = train(model, data, **{**options, "max_steps": 1, "wandb": "disabled"})
     assert list(result.records) == [callback.name for callback in settings.callbacks()]
