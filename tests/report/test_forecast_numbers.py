@@ -1,12 +1,14 @@
-"""Each number that the report gives of a forecast, from readings that are written out here."""
+"""Each number that the report gives of a forecast, from readings written out here or a real run."""
 
 import math
 
 import pytest
 import torch
 
+from lfp_lightning.callbacks import LearningForecast
 from lfp_lightning.record import Record
 from lfp_lightning.report import Run, describe, findings, summary, table
+from tests.stored_problems import PROBLEMS, train
 
 INF = math.inf
 MEASURED = torch.tensor([0, 50, 100, 200, 400, 800, 1000])
@@ -121,3 +123,13 @@ def test_the_table_has_each_bands_error_and_step_under_its_middle_frequency():
     row = table(record(reading(1000, [40, 300, 640, 5000]))).iloc[0]
     assert (row["learned_at_2.9"], row["learned_at_11"]) == (300, 5000)
     assert row["band_error_11"] == pytest.approx(10**-0.2)
+
+
+def test_the_measured_losses_that_are_drawn_are_the_networks():
+    forecast = LearningForecast(method="extrapolation", strict=True)
+    trained = train("sines", [forecast], 8)
+    torch.manual_seed(0)
+    initial, data, *_ = PROBLEMS["sines"]()
+    x, y = data.tensors
+    expected = [(model(x) - y).square().mean().item() / 2 for model in (initial, trained)]  # as MLP defines it
+    assert forecast.context["measured_loss"][[0, -1]].tolist() == pytest.approx(expected, rel=1e-4)
