@@ -30,13 +30,15 @@ def test_the_errors_are_those_of_the_last_readings():
     assert "an error of 3% on the training data and 7% held out." in found.text
 
 
-def test_a_pictures_errors_are_told_as_psnr():
-    # Of a spread of 0.25, 4% and 8% are root mean squares of 0.01 and 0.02.
-    assert "a PSNR of 40 dB on the training data and 34 dB held out" in (
-        diagnosis(*both(settling(0.04), settling(0.08), peak=1.0)).text
-    )
-    assert "a PSNR of 46 dB on the training data and 40 dB held out" in (
-        diagnosis(*both(settling(0.04), settling(0.08), peak=2.0)).text
+@pytest.mark.parametrize(("peak", "told"), [(1.0, (40, 24.1, 34)), (2.0, (46, 30.1, 40))])
+def test_a_pictures_errors_are_told_as_psnr(peak, told):
+    def picture(errors, source):  # Of a spread of 0.25, an error of 4% is a root mean square of 0.01.
+        psnr = {"psnr": [20 * math.log10(peak / (error / 4)) for error in errors]}
+        return spectrum(errors, source, columns=psnr, peak=peak, coordinates=True, interpolation_error=0.08)
+
+    found = diagnosis(picture(settling(0.04), "train"), picture(settling(0.25), "val"))
+    assert found.text.endswith(
+        "a PSNR of {} dB on the training data and {} dB held out, where plain interpolation gives {} dB.".format(*told)
     )
 
 
