@@ -1,12 +1,18 @@
 """Writing files so that a full disk or a kill in mid-write leaves the previous version whole."""
 
+import csv
 import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+# A spreadsheet evaluates such text. Apostrophes before it count, so that adding one more can be undone.
+_FORMULA = re.compile(r"'*\s*[-=+@]")
+_NEGATIVE = re.compile(r"-(inf|\d+\.?\d*(e[-+]?\d+)?)")
 
 
 @contextmanager
@@ -37,6 +43,26 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, content: object) -> None:
     """Write JSON that any parser reads: arrays become lists, and a number that is not finite becomes null."""
     write_text(path, json.dumps(_plain(content), indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, names: Iterable[str] | None, rows: Iterable[Iterable[object]]) -> None:
+    """Write a table in which no text is taken for a formula. With no ``names``, add the rows to the file's end."""
+    header = [] if names is None else [[_as_text(name) for name in names]]
+    cells = ([_as_text(c) if isinstance(c, str) and not _NEGATIVE.fullmatch(c) else c for c in row] for row in rows)
+    with (
+        replacing(path) if header else nullcontext(path) as target,
+        target.open("a", newline="", encoding="utf-8") as file,
+    ):
+        csv.writer(file).writerows([*header, *cells])
+
+
+def _as_text(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def original_text(cell: str) -> str:
+    """The name or cell that :func:`write_csv` was given. Those that earlier releases wrote come back as they are."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def _plain(value: object) -> object:

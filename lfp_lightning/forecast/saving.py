@@ -1,12 +1,11 @@
 """A forecast on disk: summary.json, its figure, and the forecast function as a table."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from lfp_lightning.core.files import write_json
+from lfp_lightning.core.files import write_csv, write_json
 from lfp_lightning.forecast.figure import shown_inputs
 from lfp_lightning.forecast.pilot_result import PilotForecast
 from lfp_lightning.forecast.result import Forecast
@@ -45,5 +44,4 @@ def _save_function(forecast: Forecast, path: Path, data: object, steps: int | No
     columns = dict(enumerate((torch.cat([inputs, outputs], 1) * deviation + mean).T.tolist()))
     for name, axis in getattr(data, "time_axes", {}).items():
         columns[names.index(name)] = axis.texts(np.array(columns[names.index(name)]))
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([names, *zip(*columns.values(), strict=True)])
+    write_csv(path, names, zip(*columns.values(), strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from lfp_lightning.core.errors import UsageError
+from lfp_lightning.core.files import original_text
 from lfp_lightning.core.torch_files import DamagedFileError, main_file
 from lfp_lightning.record import Record, load_records
 
@@ -156,7 +157,7 @@ def _read_curves(path: Path, diagnostics: set[str]) -> dict[str, tuple[np.ndarra
 
     try:
         # As text, because a logged "nan" is a diverged run and an empty cell is not.
-        rows = pd.read_csv(path, dtype=str, keep_default_na=False, na_values=[""])
+        rows = pd.read_csv(path, dtype=str, keep_default_na=False, na_values=[""]).rename(columns=original_text)
     except ValueError as error:
         raise UsageError(f"{path} is damaged ({str(error).strip()}). Mend or remove it.") from error
     if "optimizer_step" in rows:  # `step` counts batches there. Spawned workers' parent logs the test at step 0.

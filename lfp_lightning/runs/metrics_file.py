@@ -9,7 +9,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.core.files import replacing
+from lfp_lightning.core.files import original_text, write_csv
 from lfp_lightning.runs.directory import METRICS
 
 
@@ -55,8 +55,7 @@ class MetricsFile(Logger):
             return
         columns = self._columns()
         if all(key in columns for row in rows for key in row):
-            with self._path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, columns).writerows(rows)
+            write_csv(self._path, None, (map(row.get, columns) for row in rows))
         else:
             self._write([*(_read(self._path) if columns else ()), *rows])
 
@@ -75,13 +74,11 @@ class MetricsFile(Logger):
         if not self._path.exists():
             return []
         with self._path.open(newline="", encoding="utf-8") as file:
-            return next(csv.reader(file))
+            return [*map(original_text, next(csv.reader(file)))]
 
     def _write(self, rows: Sequence[Mapping[str, object]]) -> None:
-        with replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, ["step", *sorted({key for row in rows for key in row} - {"step"})])
-            writer.writeheader()
-            writer.writerows(rows)
+        columns = ["step", *sorted({key for row in rows for key in row} - {"step"})]
+        write_csv(self._path, columns, (map(row.get, columns) for row in rows))
 
 
 def _precedes(row: Mapping[str, str], step: int) -> bool:
@@ -92,4 +89,4 @@ def _precedes(row: Mapping[str, str], step: int) -> bool:
 
 def _read(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+        return list(csv.DictReader(file, [*map(original_text, next(csv.reader(file), ()))]))
