@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.base import SupervisedData, require_positive
 from lfp_lightning.data.loader import Batch, prefetching_options
+from lfp_lightning.data.pictures import decode_picture
 
 _CLASSES = 10
 _SIDE = 32
@@ -139,11 +139,7 @@ def _class_names(folder: Path) -> list[str]:
 
 
 def _decode(file: Path) -> np.ndarray:
-    try:
-        with Image.open(file) as image:
-            pixels = np.asarray(image.convert("RGB"))
-    except (OSError, SyntaxError) as error:
-        raise UsageError(f"{file} is damaged ({error}). Replace or delete it, or unpack the data set again.") from error
+    pixels = np.asarray(decode_picture(file).convert("RGB"))
     if pixels.shape[:2] != (_SIDE, _SIDE):
         height, width = pixels.shape[:2]
         raise UsageError(f"{file} is {width} × {height} pixels, not {_SIDE} × {_SIDE}. Replace or delete it.")

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data.base import SupervisedData
 from lfp_lightning.data.loader import Batch
+from lfp_lightning.data.pictures import decode_picture
 
 _SHORTEST_SIDE = 4
 
@@ -72,11 +73,7 @@ def _sample_picture() -> Path:
 
 def read_image(path: Path, size: int | None, gray: bool) -> Tensor:
     """The upright picture in ``path`` as (height, width, 1 or 3) in [0, 1], with white behind what is transparent."""
-    try:
-        with Image.open(path) as opened:
-            picture = ImageOps.exif_transpose(opened)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UsageError(f"{path} cannot be read as an image ({error}). Name a PNG or JPEG file.") from error
+    picture = decode_picture(path)
     deep = picture.mode.startswith(("I", "F"))
     if deep:  # Converting 16-bit or float pixels to RGB would clip them at 255.
         picture = Image.fromarray(np.asarray(picture, dtype=np.float32))

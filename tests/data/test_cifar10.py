@@ -46,7 +46,7 @@ def test_validation_images_are_held_out_of_training():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda file: file.write_bytes(file.read_bytes()[:60]), r"class3.1\.png is damaged"),
+        (lambda file: file.write_bytes(file.read_bytes()[:60]), r"class3.1\.png cannot be read .* damaged"),
         (lambda file: Image.new("RGB", (64, 32)).save(file), "64 × 32 pixels"),
         (lambda file: shutil.rmtree(file.parent), "the same 10 classes"),
         (lambda file: [image.unlink() for image in file.parent.iterdir()], "class3 holds no images"),
