@@ -21,7 +21,7 @@ from lfp_lightning.core.errors import NotApplicableError
 PACKAGE = Path(lfp_lightning.__file__).parent
 EXEMPT = ("core/internals.py",)
 LIBRARIES = ("torch", "pytorch_lightning", "lightning", "lightning_fabric", "wandb")
-PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_make", "_getframe"}
+PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_make", "_getframe", "_current_frames"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 ENTRIES = [
     entry
@@ -98,7 +98,9 @@ def fit(*callbacks):
     return model
 
 
-@pytest.mark.parametrize("entry", [internals.NO_MODES, internals.BUFFERS, internals.TRAINER], ids=attrgetter("name"))
+@pytest.mark.parametrize(
+    "entry", [internals.NO_MODES, internals.BUFFERS, internals.FILE_WRITER], ids=attrgetter("name")
+)
 def test_without_a_name_the_diagnostic_stands_down_and_training_ends_as_it_would(entry, monkeypatch):
     # The library needs its own name, so ours is changed: to us that is the same as a release that renamed it.
     monkeypatch.setattr(entry, "_get", attrgetter(f"{entry.name}_renamed"))

@@ -1,8 +1,8 @@
 """A repeatable sample of a run's data, drawn without touching its loaders or its random numbers."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import Any
 
@@ -16,7 +16,8 @@ from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.internals import WRAPPED_SAMPLER
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.snapshot import Snapshot
-from lfp_lightning.core.structures import fresh
+from lfp_lightning.core.stand_ins import WithheldError
+from lfp_lightning.core.structures import T, fresh
 from lfp_lightning.core.unpacking import Unpack, split_batch
 
 _VALUES_PER_BATCH = 1 << 14
@@ -72,7 +73,13 @@ def is_stream(source: object) -> bool:
     """Whether the data can only be read in order, or reading it takes from a queue or an iterator."""
     if parts := _parts(source):
         return any(map(is_stream, parts))
-    return _indices(source) is None or Snapshot(_dataset(source)).reads_a_stream
+    if _indices(source) is None:
+        return True
+    try:
+        _borrowing(source, lambda: list(_draw(source, 1, 1)))
+    except Exception as error:  # any other is for the draw itself to report
+        return isinstance(error, WithheldError)
+    return False
 
 
 def _parts(source: object) -> list[DataLoader]:
@@ -145,15 +152,20 @@ def _grouped(rows: Tensor, per_batch: int | None) -> list[Tensor]:
     return groups
 
 
-@contextmanager
-def _borrowed(source: object) -> Iterator[None]:
-    """Random transforms are drawn from fixed seeds, and whatever a dataset counts, caches or opens is forgotten."""
-    snapshot = Snapshot(source)
+def _borrowing(source: object, work: Callable[[], T], *, read_only: bool = True) -> T:
+    """``work()`` with random transforms drawn from fixed seeds. What the dataset counts, caches or opens is forgotten.
+
+    Its arrays may be most of the memory, so they are copied only if it fails with them locked.
+    """
+    snapshot = Snapshot(source, outputs=False, read_only=read_only)
     try:
-        with borrowed_randomness(0, private=snapshot.generators):
-            yield
-    finally:
-        snapshot.restore()
+        with snapshot, snapshot.guard, borrowed_randomness(0, private=snapshot.generators), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return work()
+    except Exception:
+        if not snapshot.guard.saves_borrowed_memory:
+            raise
+    return _borrowing(source, work, read_only=False)
 
 
 def sample_batches(source: object, size: int | None, *, whole: bool = False) -> list[Any]:
@@ -161,8 +173,8 @@ def sample_batches(source: object, size: int | None, *, whole: bool = False) -> 
 
     Items are chosen by index from the whole dataset, whatever the loader's shuffling or sharding.
     """
-    with _borrowed(source):
-        return [fresh(batch) for batch in islice(_draw(source, size, None if whole else batch_size_of(source)), size)]
+    per_batch = None if whole else batch_size_of(source)
+    return _borrowing(source, lambda: [fresh(batch) for batch in islice(_draw(source, size, per_batch), size)])
 
 
 def sample(
@@ -178,9 +190,12 @@ def sample(
     """
     if size is None and count_items(source) is None:
         raise UsageError("The data is a stream with no known end. Pass the points themselves, as (x, y).")
-    with _borrowed(source):
+
+    def joined() -> tuple[Tensor, Tensor | None]:
         batches = _draw(source, size, None)
         return join_batches(batches if transfer is None else map(transfer, map(fresh, batches)), size, unpack)
+
+    return _borrowing(source, joined)
 
 
 def join_batches(batches: Iterable[object], size: int | None, unpack: Unpack | None) -> tuple[Tensor, Tensor | None]:

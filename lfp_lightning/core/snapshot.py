@@ -1,239 +1,264 @@
-"""The Python state that can be reached from a module or a dataset, noted so that it can be put back in place.
+"""The state behind a module or a dataset, saved just before code gets at it and put back afterwards.
 
-Nothing is copied deeply, so closures, aliases and hooks go on referring to the objects that they always did.
+An object's attributes are not looked into until they are asked for, which ``__getattribute__`` of its class reports for
+as long as a snapshot is open. So what is merely held costs nothing, and what is used is saved whatever its size.
 """
 
-import dis
-import io
-import multiprocessing.queues
-import queue
-import random
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cache, partial
-from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from operator import attrgetter
+from types import FrameType
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from lfp_lightning.core.internals import BUFFERS, FORWARD_HOOKS, PARAMETERS, SUBMODULES, TRAINER
-from lfp_lightning.core.randomness import GENERATOR_TYPES, Generator, restorer
+from lfp_lightning.core.bytecode import glances_in
+from lfp_lightning.core.effects import is_the_models
+from lfp_lightning.core.internals import BUFFERS, GLOBAL_HOOKS, GRADIENT_HOOKS, MODULE_STATE, TRAINER, unrecorded
+from lfp_lightning.core.patching import Patches
+from lfp_lightning.core.randomness import seed_late
+from lfp_lightning.core.reach import AT_ONCE, Parts, Reach, method_for, users_classes
 from lfp_lightning.core.structures import ATOMS
+from lfp_lightning.core.write_guard import WriteGuard, undo_all
 
-_DEPTH = 6
-# Longer containers hold data. Their entries are put back, but are not looked into.
-_LONGEST_SEARCHED = 256
-_LARGEST_COPIED_ARRAY = 1 << 16
-_STREAMS = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
-# Another thread may be at work in an object that holds one of these, and putting it back would undo that work.
-_THREADING = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
-# By the names of their classes: the run itself, the modes of a reading that is under way, and what FSDP2 has gathered.
-_LEFT_ALONE = {"Trainer", "Callback", "Logger", "TorchFunctionMode", "FSDPState"}
-_SHARED_STATE = (list, dict, set, deque, Tensor, np.ndarray, *GENERATOR_TYPES, *_STREAMS)
-_CALLS = ("__call__", "__getitem__", "__getitems__")
-_MODULE_INTERNALS = frozenset({*vars(nn.Module()), TRAINER.name})
+# Through these, code gets at all of an object's attributes, or at all of a dict's values.
+_WHOLE = frozenset({"__dict__", "__getstate__", "__reduce_ex__"})
+_WHOLE_DICT = frozenset({"values", "items", "get", "pop", "popitem", "setdefault", "copy"})
+_BOOKKEEPERS = ("torch.nn.modules.module", "lfp_lightning.", "functools")  # whose use of `__dict__` takes nothing out
+_gradient_hooks = attrgetter(*(kind.name for kind in GRADIENT_HOOKS))
+_INDEXED = (list, tuple, dict, np.ndarray, np.memmap)
 
 
-@cache
-def _method_for(kind: type) -> Callable[["Snapshot", Any], Iterable[object]] | None:
-    if issubclass(kind, ModuleType | random.SystemRandom) or _LEFT_ALONE & {c.__name__ for c in kind.__mro__}:
-        return None
-    methods: list[tuple[Any, Callable]] = [
-        (type, Snapshot._class),
-        (Tensor, Snapshot._tensor),
-        (nn.Module, Snapshot._module),
-        (dict, Snapshot._dict),
-        (list | set | deque, Snapshot._collection),
-        (tuple, lambda _, items: items[:_LONGEST_SEARCHED]),
-        (np.ndarray, Snapshot._array),
-        (GENERATOR_TYPES, Snapshot._generator),
-        (_STREAMS, Snapshot._stream),
-        (FunctionType, Snapshot._function),
-        (CellType, Snapshot._cell),
-        (MethodType, lambda _, method: [method.__self__]),
-        (partial, lambda _, function: [function.func, function.args, function.keywords]),
-    ]
-    return next((method for kinds, method in methods if issubclass(kind, kinds)), Snapshot._object)
+class _Thread(threading.local):
+    innermost: "Snapshot | None" = None
 
 
-@cache
-def _is_users(module: str) -> bool:
-    """Whether that is the user's own code. A library's globals are its caches and registries, which must last."""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return not is_installed and module.partition(".")[0] not in (*sys.stdlib_module_names, "lfp_lightning")
+_here = _Thread()
 
 
-@cache
-def _globals_of(code: CodeType) -> dict[str, bool]:
-    """The global names that the code uses, in its comprehensions and inner functions too, and whether it sets each."""
-    uses = [(use.argval, use.opname == "STORE_GLOBAL") for use in dis.get_instructions(code) if "GLOBAL" in use.opname]
-    uses += [use for inner in code.co_consts if isinstance(inner, CodeType) for use in _globals_of(inner).items()]
-    return dict(sorted(uses))
+def _reporting(real: Callable) -> Callable:
+    def report(item: object, name: str) -> object:
+        snapshot = _here.innermost
+        if snapshot is None or name not in snapshot.awaited:
+            return real(item, name)
+        return snapshot.fetch(item, name, real, sys._getframe(1))
+
+    return report
 
 
-class Snapshot:
-    """The attributes, containers, closures, small arrays and generators below ``roots``.
+def _passing(real: Callable) -> Callable:
+    return lambda item: real(item)
 
-    An object's class counts if it is the user's own, and so do the global variables that its methods name.
+
+class _Glance:
+    """Takes the place of a container for the one instruction that indexes it, so that only the item is reached."""
+
+    def __init__(self, snapshot: "Snapshot", container: Any, indices: int) -> None:
+        self._snapshot, self._container, self._indices = snapshot, container, indices
+
+    def __getitem__(self, key: object) -> object:
+        item, container = self._container[key], self._container
+        if self._indices > 1 and type(item) in _INDEXED:
+            return _Glance(self._snapshot, item, self._indices - 1)
+        if isinstance(key, slice) and isinstance(container, list | tuple):
+            return type(item)(map(self._snapshot.reached, item))
+        if isinstance(item, np.void):  # a row of a structured array can be written into
+            self._snapshot.reached(container)
+        is_copy = isinstance(container, np.ndarray) and not container.dtype.hasobject
+        return item if is_copy and not np.may_share_memory(item, container) else self._snapshot.reached(item)
+
+
+class Snapshot(Reach):
+    """A context after which all that was done to ``roots``, and to whatever code reached from them, is undone.
+
+    Enter its ``guard`` inside it. No weight has a gradient there, and hooks on gradients are off. Of nested snapshots
+    the innermost does the saving.
 
     Args:
         roots: Modules, datasets or any other objects.
-        hooks: Whether what the modules' forward hooks remember is part of it.
+        guard: The mode that guards their tensors, if it has more to do than that.
+        hooks: False leaves what forward hooks remember to an enclosing snapshot, so that a caller's own can report.
+        outputs: Whether files, loggers and sockets get stand-ins.
+        read_only: Whether arrays are locked and not copied, so that writing into one raises.
 
     Attributes:
-        modules: Every module that was found, registered or not.
-        tensors: Likewise. Their values are not kept: that is the work of a ``WriteGuard``.
-        generators: The random number generators.
-        streams: Iterators, queues and files, which cannot be put back once they are used.
-        containers: The dicts and lists, among them each object's ``__dict__``.
+        modules: Those that have been reached, among them all that are registered in a root.
+        generators: Likewise the random number generators.
+        awaited: The names of attributes that may not have been saved yet.
     """
 
-    def __init__(self, *roots: object, hooks: bool = True) -> None:
-        self.modules: list[nn.Module] = []
-        self.tensors: list[Tensor] = []
-        self.generators: list[Generator] = []
-        self.streams: list[object] = []
-        self._dicts: list[tuple[dict, dict]] = []
-        self._collections: list[tuple[list | set | deque, list]] = []
-        self._restorers: list[Callable[[], object]] = []
-        # Globals and class attributes, one by one: the namespace, the way to write to it, the name and the value.
-        self._variables: list[tuple[Mapping[str, object], Callable[[str, object], None], str, object]] = []
-        self._hooks = hooks
-        seen: set[int] = set()
-        waiting = deque((root, 0) for root in roots)
-        while waiting:
-            item, depth = waiting.popleft()
-            if id(item) in seen or (method := _method_for(type(item))) is None:  # type: ignore[arg-type]
-                continue
-            seen.add(id(item))
-            parts, depth = method(self, item), 0 if method is Snapshot._module else depth + 1
-            if parts and depth <= _DEPTH:
-                waiting.extend((part, depth) for part in parts if type(part) not in ATOMS)
+    def __init__(
+        self,
+        *roots: object,
+        guard: WriteGuard | None = None,
+        hooks: bool = True,
+        outputs: bool = True,
+        read_only: bool = False,
+    ) -> None:
+        self._outer = outer = _here.innermost
+        super().__init__(hooks=hooks or outer is None, outputs=outputs)
+        self.guard, self._roots, self._read_only = guard or WriteGuard(), roots, read_only
+        self.awaited: set[str] = set(outer.awaited if outer else _WHOLE)
+        self._chain: list[Snapshot] = [*outer._chain, self] if outer else [self]
+        self._patches: Patches = outer._patches if outer else Patches()
+        self._waiting: dict[int, dict[str, object]] = {}
+        self._replacements: dict[int, object] = {}
+        self._visitors: list[Callable[[nn.Module], None]] = []
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._locked: list[np.ndarray] = []
 
-    @property
-    def reads_a_stream(self) -> bool:
-        """Whether using the roots may take items from an iterator or a queue."""
-        return any(not isinstance(stream, io.IOBase) for stream in self.streams)
-
-    def substitute(self, replacements: Mapping[int, object]) -> None:
-        """Put ``replacements[id(item)]`` wherever a dict or list held ``item``, under each of its names."""
-        for mapping, saved in self._dicts if replacements else ():
-            if not replacements.keys().isdisjoint(map(id, saved.values())):
-                for key, item in saved.items():
-                    if id(item) in replacements:
-                        mapping[key] = replacements[id(item)]
-        for collection, items in self._collections if replacements else ():
-            if isinstance(collection, list) and not replacements.keys().isdisjoint(map(id, items)):
-                collection[:] = [replacements.get(id(item), item) for item in items]
-        for _, assign, name, value in self._variables:
-            if id(value) in replacements:
-                assign(name, replacements[id(value)])
-
-    def restore(self) -> None:
-        """Put back whatever has changed."""
-        for namespace, assign, name, value in self._variables:
-            if namespace.get(name) is not value:
-                assign(name, value)
-        for mapping, saved in self._dicts:
-            if not (_identical(mapping, saved) and _identical(mapping.values(), saved.values())):
-                mapping.clear()
-                for key, item in saved.items():
-                    mapping[key] = item
-        for collection, items in self._collections:
-            if not _identical(collection, items):
-                collection.clear()
-                (collection.update if isinstance(collection, set) else collection.extend)(items)
-        for restore in self._restorers:
-            restore()
-
-    def _tensor(self, tensor: Tensor) -> Iterable[object]:
-        self.tensors.append(tensor)
-        return ()
-
-    def _module(self, module: nn.Module) -> Iterable[object]:
-        self.modules.append(module)
-        state = vars(module)
-        self._dicts.append((state, dict(state)))
-        parts = [state[name] for name in state.keys() - _MODULE_INTERNALS if type(state[name]) not in ATOMS]
-        for kind in (PARAMETERS, BUFFERS, SUBMODULES):
-            registry = kind.of(module)
-            if isinstance(registry, dict):  # a scripted module's are views of its compiled object
-                self._dicts.append((registry, dict(registry)))
-            parts += registry.values()
-        parts += type(module).__mro__
-        if self._hooks:
-            parts += [hook for kind in FORWARD_HOOKS for hook in kind.of(module).values()]
-        return parts
-
-    def _dict(self, mapping: dict) -> Iterable[object]:
-        self._dicts.append((mapping, dict(mapping)))
-        return mapping.values() if len(mapping) <= _LONGEST_SEARCHED else ()
-
-    def _collection(self, collection: list | set | deque) -> Iterable[object]:
-        items = list(collection)
-        self._collections.append((collection, items))
-        return items if len(items) <= _LONGEST_SEARCHED else ()
-
-    def _array(self, array: np.ndarray) -> Iterable[object]:
-        if array.size <= _LARGEST_COPIED_ARRAY and array.flags.writeable:
-            self._restorers.append(partial(np.copyto, array, array.copy()))
-        return ()
-
-    def _generator(self, generator: Generator) -> Iterable[object]:
-        self.generators.append(generator)
-        self._restorers.append(restorer(generator))
-        return ()
-
-    def _stream(self, stream: object) -> Iterable[object]:
-        self.streams.append(stream)
-        return ()
-
-    def _function(self, function: FunctionType) -> Iterable[object]:
-        if str(function.__module__).partition(".")[0] in ("torch", "lfp_lightning", "wandb"):
-            return ()
-        parts: list[object] = list(function.__closure__ or ())
-        namespace = function.__globals__
-        for name, is_set in _globals_of(function.__code__).items():
-            value = namespace.get(name)
-            if name in namespace and (
-                (is_set and _is_users(str(function.__module__))) or isinstance(value, _SHARED_STATE)
-            ):
-                self._variables.append((namespace, namespace.__setitem__, name, value))
-                parts.append(value)
-            elif isinstance(value, FunctionType) and _is_users(str(value.__module__)):
-                parts.append(value)
-        return parts
-
-    def _class(self, kind: type) -> Iterable[object]:
-        if not _is_users(kind.__module__):
-            return ()
-        members = {name: value for name, value in vars(kind).items() if name[:2] != "__" or name in _CALLS}
-        for name, value in members.items():
-            if type(value) in ATOMS or isinstance(value, _SHARED_STATE):
-                self._variables.append((vars(kind), partial(setattr, kind), name, value))
-        return [value for value in members.values() if isinstance(value, (FunctionType, *_SHARED_STATE))]
-
-    def _cell(self, cell: CellType) -> Iterable[object]:
+    def __enter__(self) -> Self:
         try:
-            contents = cell.cell_contents
-        except ValueError:  # a variable that has no value yet
-            return ()
-        self._restorers.append(partial(setattr, cell, "cell_contents", contents))
-        return [contents]
+            for name in GRADIENT_HOOKS:
+                name.of(Tensor)
+            for root in self._roots:
+                for name in MODULE_STATE if isinstance(root, nn.Module) else ():
+                    name.of(root)
+            self._reach([*self._roots, *(hooks for kind in GLOBAL_HOOKS if self._hooks and (hooks := kind.of(nn)))])
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
-    def _object(self, item: object) -> Iterable[object]:
-        state = getattr(item, "__dict__", None)
-        if not isinstance(state, dict) or any(isinstance(value, _THREADING) for value in state.values()):
-            return ()
-        self._dicts.append((state, dict(state)))
-        return [item.param_groups] if isinstance(item, torch.optim.Optimizer) else [*state.values(), type(item)]
+    def __exit__(self, *_: object) -> None:
+        _here.innermost = None
+        try:
+            self._journal.restore()
+            undo_all(self._undo)
+            for array in sorted(self._locked, key=lambda array: not array.flags.owndata):
+                array.flags.writeable = True
+            if self._gradients:
+                with unrecorded():
+                    for weight, gradient in self._gradients:
+                        weight.grad = gradient
+                        for hooks in filter(None, _gradient_hooks(weight)):
+                            if id(hooks) not in self._seen:  # the step has registered its first
+                                hooks.clear()
+        finally:
+            _here.innermost = self._outer
+            self._chain.clear()  # or the copies, and the guard's graph, would last until a garbage collection
+            if self._outer is None:
+                self._patches.remove()
+            else:
+                self._outer.guard.excused |= self.guard.excused
 
+    def substitute(self, replacements: dict[int, Any]) -> None:
+        """Put ``replacements[id(item)]`` wherever ``item`` was held, also in places that are reached only later."""
+        self._replacements |= replacements
+        if replacements:
+            outer = [snapshot._replacements for snapshot in self._chain[:-1]]
+            self._journal.replace(set(replacements).union(*outer), self._replaced)
 
-def _identical(one: Collection, other: Collection) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
+    def visit_modules(self, visitor: Callable[[nn.Module], None]) -> None:
+        """Call ``visitor`` on each module, also on those that are reached only later."""
+        self._visitors.append(visitor)
+        for module in self.modules:
+            visitor(module)
+
+    def reached(self, item: object) -> object:
+        """Save ``item``, and give what code may use in its place."""
+        if type(item) not in ATOMS and id(item) not in self._seen:
+            self._reach([item])
+        return self._replaced(item)
+
+    def fetch(self, item: object, name: str, real: Callable, caller: FrameType) -> object:
+        """An attribute that ``caller`` asks for, once what it leads to has been saved."""
+        if name == "__dict__" and str(caller.f_globals.get("__name__")).startswith(_BOOKKEEPERS):
+            return real(item, name)
+        if id(item) not in self._waiting and any(id(item) in outer._waiting for outer in self._chain):
+            self._reach([item])
+        if name not in self._names:
+            self._reach(self._meet([name]))
+        waiting = self._waiting.get(id(item), {})
+        is_dict = issubclass(type(item), dict)
+        if name in _WHOLE or "__getattribute__" in self._names or (is_dict and name in _WHOLE_DICT):
+            self._reach(list(waiting.values()))
+            self._journal.replace(self._stand_ins.keys(), self._replaced)
+        if name not in waiting or (name == TRAINER.name and not is_the_models()):
+            return real(item, name)
+        held = waiting[name]
+        if type(held) in _INDEXED and not is_dict and id(held) not in self._seen:
+            indices = glances_in(caller.f_code).get((caller.f_lasti, name))
+            if indices is not None and real(item, name) is held:
+                return _Glance(self, held, indices) if indices else held
+        replacement, value = self.reached(held), real(item, name)
+        return replacement if value is held else value
+
+    def _replaced(self, item: object) -> object:
+        for snapshot in self._chain:
+            item = snapshot._replacements.get(id(item), item)
+        return self._stand_ins.get(id(item), item)
+
+    def _reach(self, items: Parts) -> None:
+        _here.innermost = None  # our own looks are not the model's
+        try:
+            marks, namespaces = self._journal.marks(), len(self._namespaces)
+            modules, tensors, generators = len(self.modules), len(self.tensors), len(self.generators)
+            with unrecorded():
+                self._walk(items)
+                self._guard(self.tensors[tensors:], self.modules[modules:])
+                if ids := set(self._stand_ins).union(*(snapshot._replacements for snapshot in self._chain)):
+                    self._journal.replace(ids, self._replaced, marks)
+            self.awaited.update(n for owner in self._namespaces[namespaces:] for n in vars(owner) if n[:2] != "__")
+            for index, generator in enumerate(self.generators[generators:], generators):
+                seed_late(generator, index)
+            for visitor in self._visitors:
+                for module in self.modules[modules:]:
+                    visitor(module)
+        finally:
+            _here.innermost = self
+
+    def _guard(self, tensors: list[Tensor], modules: Iterable[nn.Module]) -> None:
+        others = []
+        for tensor in tensors:
+            if not (tensor.requires_grad and tensor.is_leaf):
+                others.append(tensor)
+                continue
+            self._gradients.append((tensor, tensor.grad))
+            tensor.grad = None
+            for hooks in filter(None, _gradient_hooks(tensor)):
+                self._seen[id(hooks)] = self._journal.note_dict(hooks)
+                hooks.clear()
+        self.guard.add(tensors, others)
+        # No mode sees inside TorchScript, or an extension's own kernel for running statistics.
+        for tensor in self.guard.checked if self._has_scripts else ():
+            self.guard.save(tensor)
+        for module in modules:
+            for name, buffer in BUFFERS.of(module).items() if module.training else ():
+                if name.startswith("running_") and buffer is not None and not module.__module__.startswith("torch."):
+                    self.guard.save(buffer)
+
+    def _defer(self, item: object, attributes: dict[str, object]) -> Parts:
+        now, waiting, kind = [], {}, type(item)
+        for name, value in attributes.items():
+            if type(value) in ATOMS:
+                continue
+            if method_for(type(value)) in AT_ONCE:  # type: ignore[arg-type]
+                now.append(value)
+            else:
+                waiting[name] = value
+        if waiting or users_classes(kind):  # type: ignore[arg-type]
+            try:
+                self._patches.wrap(kind, "__getattribute__", _reporting)
+            except TypeError:  # a class written in C
+                return attributes.values()
+            if kind.__name__ == "AttributeDict" and issubclass(kind, dict):
+                self._patches.wrap(kind, "__getitem__", _reporting)
+                self._patches.wrap(kind, "__iter__", _passing)  # `**` would otherwise go around __getitem__
+                self.awaited |= _WHOLE_DICT
+            self._waiting[id(item)] = waiting
+            self.awaited.update(waiting)
+        return now
+
+    def _keep(self, array: np.ndarray) -> None:
+        if self._read_only:
+            with suppress(ValueError):  # An array over a tensor's memory could not be unlocked again.
+                array.flags.writeable = True
+                array.flags.writeable = False
+                self.guard.saves_borrowed_memory = True  # torch writes into an array whatever its flags
+                self._locked.append(array)
+                return
+        self.guard.save_array(array)

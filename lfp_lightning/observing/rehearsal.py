@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from lfp_lightning.core.internals import TRAINER, trainer_of
+from lfp_lightning.core.effects import contained
 from lfp_lightning.core.snapshot import Snapshot
-from lfp_lightning.core.untouched import Silence, preserved
+from lfp_lightning.core.stand_ins import Silence
+from lfp_lightning.core.untouched import preserved
 from lfp_lightning.core.write_guard import WriteGuard
 from lfp_lightning.observing.recording import EndOfStep, StepGuard
 
@@ -31,26 +33,22 @@ def _end_at_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
     raise EndOfStep(loss)
 
 
-def _silence(module: Any) -> None:
+def _inert_optimizers(module: Any, *args: object, **kwargs: object) -> object:
+    found = type(module).optimizers(module)
+    return [_Proxy(one, step=_end_step) for one in found] if isinstance(found, list) else _Proxy(found, step=_end_step)
+
+
+def _silence(module: nn.Module) -> None:
     """Nothing is logged, and under manual optimisation the step ends before any weight moves."""
-    silence, trainer = Silence(), trainer_of(module)
-    vars(module).update(log=silence, log_dict=silence, print=silence, manual_backward=_end_at_backward)
-    if trainer is not None and not isinstance(trainer, _Proxy):
-        optimizers = module.optimizers()
-        inert = [_Proxy(o, step=_end_step) for o in (optimizers if isinstance(optimizers, list) else [optimizers])]
-        vars(module)["optimizers"] = lambda *_, **__: inert if isinstance(optimizers, list) else inert[0]
-        vars(module)[TRAINER.name] = _Proxy(trainer, logger=silence if trainer.loggers else None, loggers=[])
+    if hasattr(type(module), "log_dict"):
+        silence, optimizers = Silence(), partial(_inert_optimizers, module)
+        vars(module).update(log=silence, log_dict=silence, print=silence)
+        vars(module).update(manual_backward=_end_at_backward, optimizers=optimizers)
 
 
 @contextmanager
 def rehearsal(model: nn.Module, guard: WriteGuard | None = None, *, hooks: bool = True) -> Iterator[Snapshot]:
-    """A context in which the module's steps and hooks log nothing, and after which all that they changed is undone."""
-    trainer = trainer_of(model)
-    run = [] if trainer is None else [*trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs)]
-    with preserved(
-        model, *run, getattr(trainer, "datamodule", None), guard=guard or StepGuard(model), hooks=hooks
-    ) as snapshot:
-        for module in snapshot.modules:
-            if hasattr(type(module), "log_dict"):
-                _silence(module)
+    """A context in which the module's steps and hooks log and save nothing, and after which their work is undone."""
+    with contained(replay=True), preserved(model, guard=guard or StepGuard(model), hooks=hooks) as snapshot:
+        snapshot.visit_modules(_silence)
         yield snapshot

@@ -27,7 +27,8 @@ class Stepper:
     def __init__(self, diagnostic: Plugin, loop: Loop) -> None:
         self._diagnostic, self._loop, self._ranks, self._model = diagnostic, loop, loop.ranks, loop.model
         self._device = device_of(self._model)
-        self._generators = Snapshot(self._model).generators
+        with Snapshot(self._model) as snapshot:
+            self._generators = snapshot.generators
         self._interceptions: dict[int, Interception] = {}
         # Averaged with the step's tensors, so that rank 0 never saves a state that another rank's failure has spoiled.
         self._failed = torch.zeros(1, device=self._device)
