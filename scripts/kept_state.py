@@ -42,6 +42,9 @@ class Store:
     def __call__(self):
         return float(self.touch(self, self.at))
 
+    def __reduce__(self):
+        return tuple, ()  # Lightning drops a hyperparameter that it cannot pickle.
+
 
 def by_index(store, at):
     store.items[at] += 1
