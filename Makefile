@@ -14,8 +14,9 @@ test-launchers: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m launcher
 
 # The diagnostics inside other people's libraries. Nothing is downloaded but the packages.
-test-libraries: .venv/.dev .venv/.libraries
-	$(BIN)/pytest -n 2 --dist worksteal tests/libraries
+test-libraries: .venv-fields/.installed
+	$(BIN)/pytest -n 2 --dist worksteal tests/libraries --ignore tests/libraries/fields
+	.venv-fields/bin/python -m pytest -n 2 --dist worksteal tests/libraries/fields
 
 # The tests and the launchers on the oldest releases that pyproject.toml allows.
 test-oldest: .venv-oldest/.installed
@@ -40,6 +41,14 @@ $(BIN)/pip:
 
 .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[$*]'
+	touch $@
+
+# It sees the packages of .venv, so torch is not installed twice, and holds only what these libraries add or hold back.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-fields/.installed: tests/libraries/requirements.txt .venv/.dev .venv/.libraries
+	$(BIN)/python -m venv --clear --without-pip .venv-fields
+	$(BIN)/python $(SITE) > "$$(.venv-fields/bin/python $(SITE))/base.pth"
+	.venv-fields/bin/python -m pip install -r $<
 	touch $@
 
 # neural-tangents needs Python 3.11 and old releases of JAX and numpy, so it has an environment of its own.

@@ -18,6 +18,7 @@ class _Common(TypedDict, total=False):
     notes: list[str]  # assumptions that failed
     stood_down: str  # why the readings ended early
     extra_steps: list[int]  # those of readings that only the clock granted, on which no verdict rests
+    reproduced_until: int  # the last step at which a replay was seen to give the real step's loss
     findings: list[dict[str, Any]]  # a plugin's own, each with the fields of a Finding
     threshold: float  # the error at which a band or a peak counts as learned
 
@@ -51,9 +52,12 @@ class Fit(TypedDict, total=False):
 
 
 class _Spectrum(TypedDict, total=False):
-    terms: list[dict[str, Any]]  # each term's `TermErrors.context` and name, the main one first
+    terms: list[dict[str, Any]]  # each term's `TermErrors.context`, name and what it `reads`, the main one first
     axes: tuple[int, ...]
     scenes: list[dict[str, Any]]  # each picture's `Scene.context` and name
+    unread: str  # why there are no bands, but only the loss and any terms' total errors
+    stands_in: bool  # whether held-out data is read through the training step, for want of a loss in validation
+    several_optimizers: bool
     training_points: int  # of a probe that has both splits, which come first
     expected: dict[str, Any]  # a forecast that was made before training
 

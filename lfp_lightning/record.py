@@ -84,6 +84,12 @@ class SpectrumReading(FitReading, total=False):
     resolved_frequency: float
     psnr: float
     accuracy: float
+    overlap: float  # a segmentation's Dice coefficient
+    loss: float  # the step's own, as a mean over the probe's batches
+    explained: float  # the share of it that the terms, and any penalty on the weights, make up
+    error_by_batch: float  # at the end, the held-out total_error with each batch's own statistics in BatchNorm
+    loss_by_batch: float
+    gradient_norm: float  # on the probe's first batch, where there are no bands
     output_error: Tensor  # (outputs,)
     output_band_error: Tensor  # (outputs, B)
     term_sizes: Tensor  # (terms,), the root mean square residual of each term of the loss, in its own unit

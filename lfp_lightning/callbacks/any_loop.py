@@ -42,6 +42,7 @@ class Watching:
     def __init__(self, loop: PlainLoop, diagnostics: Sequence[Diagnostic], report_path: Path | None, batch: object):
         self.diagnostics, self._loop, self._batch = list(diagnostics), loop, batch
         self.report_path: Path | None = None
+        self._shows_its_loss = False
         self._watch: Watch | None = Watch(loop, Closing(report_path, on_written=self._note_report))
         take_names(keepers := [keeper_of(one) for one in self.diagnostics])
         for keeper, diagnostic in zip(keepers, self.diagnostics, strict=True):
@@ -61,9 +62,17 @@ class Watching:
         """Each diagnostic's record: the spectrum, the held-out spectrum, the forecast, the exponents, the plugins."""
         return [diagnostic.record for diagnostic in self.diagnostics]
 
-    def step(self) -> None:
-        """Count an optimizer step, and read the network if that is due. Call it after the scheduler's step, if any."""
+    def step(self, loss: Tensor | float | None = None) -> None:
+        """Count an optimizer step, and read the network if that is due. Call it after the scheduler's step, if any.
+
+        Args:
+            loss: The step's own, as the function given to :func:`watch` would have it. Without it nothing checks that
+                this function is what the loop trains on.
+        """
         loop = self._loop
+        if loss is not None and self._watch is not None:
+            self._shows_its_loss = True
+            self._watch.review.referee.hear(loss)
         loop.step += 1
         if loop.step >= self._next_step and self._watch is not None:
             self._advance(self._watch)
@@ -71,8 +80,12 @@ class Watching:
     def _advance(self, watch: Watch) -> None:
         step, length = self._loop.step, self._loop.steps_an_epoch
         watch.epoch = step // length
+        watch.review.referee.after_step()
+        watch.review.note_the_mode()
         watch.begin(self._batch)
         watch.after_step(ends_epoch=step > 0 == step % length)
+        if self._shows_its_loss and watch.review.is_due("train"):
+            watch.review.before_unseen_step()
         self._next_step = watch.next_step(length)
 
     def close(self) -> None:

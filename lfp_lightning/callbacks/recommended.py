@@ -69,9 +69,11 @@ def recommended(budget: float | None, options: Mapping[str, Any], *, lfp: bool =
     forecast = LearningForecast(budget=budget, **options)
     forecast._measured_steps = GRID_STEPS
     shared: dict[str, Any] = {"schedule": GRID_STEPS, "budget": budget, **options}
+    spectra = [FrequencySpectrum(**shared), HeldOutSpectrum(split="val", **shared)]
+    for spectrum in spectra:
+        spectrum._keeps_the_basics = True
     return [
-        FrequencySpectrum(**shared),
-        HeldOutSpectrum(split="val", **shared),
+        *spectra,
         forecast,
         LyapunovExponents(**{key: shared[key] for key in shared.keys() - {"probe_size"}}),  # They need few points.
         *([LFPPrediction(**shared)] if lfp else []),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Unpack, cast
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from lfp_lightning.callbacks.comparison import by_frequency, declared_frequencies
 from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.spectra.peaks import Peaks
+from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.history import peak_key
 from lfp_lightning.measure.spectra.learning_times import LearningTime, learning_times, wave_errors
@@ -18,6 +20,7 @@ from lfp_lightning.measure.spectra.spectrum import BasisName, Frequencies, check
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.observing.declaring import OBSERVE_HINT
+from lfp_lightning.observing.modes import Mode
 from lfp_lightning.observing.term import Term
 from lfp_lightning.record import Reading, SpectrumReading, State
 from lfp_lightning.watching.errors import ProbeErrors, Start, coordinates, has_coordinates, holds_tokens
@@ -29,7 +32,8 @@ from lfp_lightning.watching.whole_domain import whole_domain
 _MOST_SCENES = 3
 # A reading keeps its scenes if its step is this many times that of the last one which did.
 _SCENE_SPACING = 1.4
-_NOT_LOGGED = ("learning_rate", "variation")
+_NOT_LOGGED = ("learning_rate", "variation", "explained", "error_by_batch", "loss_by_batch")
+_WITHOUT_BANDS = ("total_error", "variation", "accuracy")
 
 
 class FrequencySpectrum(Diagnostic):
@@ -63,6 +67,7 @@ class FrequencySpectrum(Diagnostic):
     reads_sharded_models = True
     stands_down_on_errors = True
     axes: int | Sequence[int] | None = None  # for the pickles of a release that had no such argument
+    _keeps_the_basics = False  # whether it reads the loss where there is no spectrum, and does not stand down
     _working = ("_errors", "_like", "_peaks", "_scenes")
 
     def __init__(
@@ -85,7 +90,7 @@ class FrequencySpectrum(Diagnostic):
     @property
     def learned(self) -> dict[str, LearningTime]:
         """For each frequency, the last step read above ``threshold`` and the first read at or below it, or None."""
-        if not self.history:
+        if not self.history or "unread" in self.context:
             return {}
         errors = torch.stack([wave_errors(cast(SpectrumReading, reading), self.context) for reading in self.history])
         times = learning_times([reading["step"] for reading in self.history], errors, self.threshold)
@@ -101,6 +106,26 @@ class FrequencySpectrum(Diagnostic):
         return whole_domain(data, sample, both_splits=self.options.split is None)
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
+        context, observation = self.record.context, probe.observation
+        for key in ("terms", "unread"):
+            self.context.pop(key, None)
+        if probe.source == "val" and observation and not observation.script.evaluates:
+            context["stands_in"] = overrides(model, "validation_step")
+        try:
+            self._prepare_bands(model, probe)
+        except NotApplicableError as error:
+            if not self._keeps_the_basics or observation is None or math.isnan(observation.first_loss):
+                raise
+            context["unread"] = str(error)
+            context["several_optimizers"] = len(self._member.loop.optimizers) > 1
+            if "_errors" in vars(self) and observation.has_terms:
+                context["terms"] = self._described_terms()
+
+    def _described_terms(self) -> list[Reading]:
+        reads = observation.reads if (observation := self._sight.probe.observation) else {}
+        return [errors.context | {"name": name, "reads": reads.get(name)} for name, errors in self._errors.of.items()]
+
+    def _prepare_bands(self, model: nn.Module, probe: Probe) -> None:
         if not (terms := self._sight.look(model).terms):
             if probe.observation is None:
                 raise UsageError("FrequencySpectrum needs a target, and the probe has none. Pass (x, y), or target=.")
@@ -150,7 +175,7 @@ class FrequencySpectrum(Diagnostic):
             raise (UsageError if chosen else NotApplicableError)(str(error)) from error
 
     def _describe(self, main: Term) -> None:
-        terms = [errors.context | {"name": name} for name, errors in self._errors.of.items()]
+        terms = self._described_terms()
         seconds = getattr(self.run_data and self.run_data.datamodule, "time_unit", None)
         if seconds and not terms[0]["axes"] and self.options.unpack is None and self.options.probe is None:
             terms[0]["unit"] = asdict(replace(self._errors.of[main.name].bands.unit, seconds=seconds))
@@ -169,20 +194,50 @@ class FrequencySpectrum(Diagnostic):
                 self.note(remark)
 
     def get_state(self) -> State:
-        return {"starts": {name: tuple(start) for name, start in self._errors.starts.items()}}
+        starts = self._errors.starts if "terms" in self.context else {}
+        return {"starts": {name: tuple(start) for name, start in starts.items()}}
 
     def measure(self, model: nn.Module, probe: Probe) -> Reading:
-        errors, found = self._errors, {term.name: term for term in self._sight.look(model).terms}
+        look = self._sight.look(model)
+        reading = self._of_terms(look.terms) if "terms" in self.context else {}
+        if probe.observation is not None and math.isfinite(look.loss):
+            reading |= {"loss": look.loss, "explained": probe.observation.explained}
+        elif not reading:
+            raise FloatingPointError("the loss is NaN or infinite")
+        if "unread" in self.context and probe.source != "val":
+            reading["gradient_norm"] = _gradient_norm(model, next(self.steps(model, probe)).loss)
+        if probe.source == "val" and self._member.occasion.is_last:
+            reading |= self._by_batch(model)
+        groups = [group for optimizer in self._member.loop.optimizers for group in optimizer.param_groups]
+        if rates := [float(group["lr"]) for group in groups if group.get("lr") is not None]:
+            reading["learning_rate"] = max(rates)
+        return reading
+
+    def _by_batch(self, model: nn.Module) -> Reading:
+        """The held-out scores as training would have them, which tells a gap from running statistics that lag."""
+        if not (layers := self._member.data.mode.normalising):
+            return {}
+        with suppress(ValueError), Mode(normalising=layers).applied(model):  # A batch of one has no statistics.
+            look = self._sight.look_anew(model)
+            if "terms" not in self.context:
+                return {"loss_by_batch": look.loss}
+            name, errors = next(iter(self._errors.of.items()))
+            values = next(term for term in look.terms if term.name == name).values()[0]
+            return {"loss_by_batch": look.loss, "error_by_batch": errors(values)["total_error"]}
+        return {}
+
+    def _of_terms(self, present: Sequence[Term]) -> Reading:
+        errors, found = self._errors, {term.name: term for term in present}
         main, *others = terms = [found[name] for name in errors.of]
-        reading = self._peaks(errors.values(main)) | errors.reading(main, self.threshold)
+        reading = errors.reading(main, self.threshold)
         reading["term_sizes"] = torch.tensor([errors.of[term.name].size(errors.values(term)) for term in terms])
+        if "unread" in self.context:
+            return {key: reading[key] for key in (*_WITHOUT_BANDS, "term_sizes") if key in reading}
+        reading = self._peaks(errors.values(main)) | reading
         if others:
             reading["term_band_errors"] = [errors.reading(term, self.threshold)["band_error"] for term in terms]
         if count := self.record.context.get("training_points"):
             reading["split_errors"] = errors.of[main.name].split_errors(errors.values(main), count)
-        groups = [group for optimizer in self._member.loop.optimizers for group in optimizer.param_groups]
-        if rates := [float(group["lr"]) for group in groups if group.get("lr") is not None]:
-            reading["learning_rate"] = max(rates)
         if self._scenes:
             self._thin_scenes()
             reading["scenes"] = [scene(errors.values(found[name])) for name, scene in self._scenes.items()]
@@ -197,6 +252,8 @@ class FrequencySpectrum(Diagnostic):
 
     def scalars(self, reading: Reading) -> dict[str, float]:
         logged = {key: value for key, value in super().scalars(reading).items() if key not in _NOT_LOGGED}
+        if "error" not in reading:
+            return logged
         logged |= by_frequency("error", self.context["labels"], reading["error"])
         if "band_error" not in reading:  # one from a release that had no bands
             return logged
@@ -208,3 +265,11 @@ class FrequencySpectrum(Diagnostic):
             logged[f"resolved_{unit.kind}"] = unit.value(reading["resolved_frequency"])
         sizes = zip(terms, reading["term_sizes"].tolist(), strict=True) if len(terms) > 1 else ()
         return logged | {peak_key("size", term["name"]): size for term, size in sizes}
+
+
+def _gradient_norm(model: nn.Module, loss: Tensor | None) -> float:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if loss is None or not loss.requires_grad or not weights:
+        return 0.0
+    parts = torch.autograd.grad(loss, weights, torch.ones_like(loss), allow_unused=True)
+    return math.hypot(*(float(part.norm()) for part in parts if part is not None))

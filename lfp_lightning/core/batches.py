@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, TensorDataset, default_collate
 
 from lfp_lightning.core.calling import ROWS_PER_CALL
 from lfp_lightning.core.errors import NotApplicableError, UsageError
@@ -118,16 +118,18 @@ def _stream(dataset: Iterable[object]) -> Iterator[object]:
         ) from error
 
 
-def _draw(source: object, size: int | None, per_batch: int | None) -> Iterator[object]:
+def _draw(source: object, size: int | None, per_batch: int | None, mixed: bool = False) -> Iterator[object]:
     dataset, indices = _dataset(source), _indices(source)
     collate: Callable = getattr(source, "collate_fn", default_collate)
     if parts := _parts(source):
-        drawn = [list(_draw(part, size, per_batch and batch_size_of(part))) for part in parts]
+        drawn = [list(_draw(part, size, per_batch and batch_size_of(part), mixed)) for part in parts]
         for batches in islice(zip(*map(cycle, drawn), strict=False), max(map(len, drawn))):
             yield dict(zip(source, batches, strict=True)) if isinstance(source, Mapping) else list(batches)
     elif _holds_tensors(source):
         served = torch.as_tensor(indices) if isinstance(indices, list) and type(dataset) is TensorDataset else None
-        for rows in _grouped(seeded_rows(len(dataset.tensors[0] if served is None else served), size), per_batch):
+        for rows in _grouped(
+            seeded_rows(len(dataset.tensors[0] if served is None else served), size), per_batch, mixed
+        ):
             yield [tensor[rows if served is None else served[rows]] for tensor in dataset.tensors]
     elif _serves_batches(source):
         items = _stream(dataset) if indices is None else (dataset[i] for i in seeded_rows(len(indices), size).tolist())
@@ -137,7 +139,7 @@ def _draw(source: object, size: int | None, per_batch: int | None) -> Iterator[o
             yield collate(points)
     else:
         fetch = getattr(dataset, "__getitems__", None)
-        for rows in _grouped(seeded_rows(len(indices), size), per_batch):
+        for rows in _grouped(seeded_rows(len(indices), size), per_batch, mixed):
             chosen = [indices[row] for row in rows.tolist()]
             if isinstance(source, DataLoader) and source.batch_sampler is None:
                 yield collate(dataset[chosen])
@@ -145,7 +147,9 @@ def _draw(source: object, size: int | None, per_batch: int | None) -> Iterator[o
                 yield collate(fetch(chosen) if fetch else [dataset[index] for index in chosen])
 
 
-def _grouped(rows: Tensor, per_batch: int | None) -> list[Tensor]:
+def _grouped(rows: Tensor, per_batch: int | None, mixed: bool) -> list[Tensor]:
+    if mixed and len(rows) > (per_batch or len(rows)):
+        rows = rows[np.random.default_rng(0).permutation(len(rows))]
     groups = list(rows.split(per_batch or len(rows))) if len(rows) else []
     if len(groups) > 1 and len(groups[-1]) == 1 < len(groups[0]):  # a step that squeezes would lose a lone row's axis
         groups[-2:] = [torch.cat(groups[-2:])]
@@ -168,13 +172,15 @@ def _borrowing(source: object, work: Callable[[], T], *, read_only: bool = True)
     return _borrowing(source, work, read_only=False)
 
 
-def sample_batches(source: object, size: int | None, *, whole: bool = False) -> list[Any]:
+def sample_batches(source: object, size: int | None, *, whole: bool = False, mixed: bool = False) -> list[Any]:
     """``size`` items, or all, as batches in the loader's own structure and size; with ``whole``, as one if it can be.
 
-    Items are chosen by index from the whole dataset, whatever the loader's shuffling or sharding.
+    Items are chosen by index from the whole dataset, whatever the loader's shuffling or sharding. They come in its
+    order, or with ``mixed`` in a fixed random one, unless the loader itself serves them in order.
     """
     per_batch = None if whole else batch_size_of(source)
-    return _borrowing(source, lambda: [fresh(batch) for batch in islice(_draw(source, size, per_batch), size)])
+    mixed &= not isinstance(getattr(source, "sampler", None), SequentialSampler)
+    return _borrowing(source, lambda: [fresh(one) for one in islice(_draw(source, size, per_batch, mixed), size)])
 
 
 def sample(

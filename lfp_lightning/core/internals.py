@@ -73,6 +73,7 @@ WRAPPED_SAMPLER = Private("dataset._sampler", "sample the data of a custom sampl
 FABRIC_LOADER = Private("_dataloader", "sample a loader that Fabric has wrapped", "lightning_fabric")
 LOGGER_PREFIX = Private("_prefix", "log to wandb under the logger's prefix", _PL)
 WANDB_LOG = Private("_log", "see how the user's own rows are numbered", "wandb")
+BATCH_VALUE = Private("_forward_cache", "see the loss that a metric logs", "torchmetrics")
 SIGNALS = Private("_signal_connector", "save the weights on an early SIGTERM", _PL)
 START_METHOD = Private("_start_method", "pass signals on to spawned ranks", _PL)
 RUN_RANK, COLLECT_RANKS = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lfp_lightning.diagnosis import generalisation, optimisation, progress
+from lfp_lightning.diagnosis import basics, generalisation, optimisation, progress
 from lfp_lightning.diagnosis.evidence import Evidence, gather
 from lfp_lightning.diagnosis.verdict import verdict
 from lfp_lightning.finding import Finding
@@ -13,6 +13,7 @@ _RULES = (
     optimisation.unstable,
     optimisation.not_learning,
     optimisation.term_imbalance,
+    generalisation.lagging_statistics,
     generalisation.too_rough,
     generalisation.overfitting,
     generalisation.healthy,
@@ -26,10 +27,15 @@ _FEWEST_STEPS, _FEWEST_READINGS = 10, 4
 
 def diagnose(records: Sequence[Record]) -> Finding | None:
     """The run's diagnosis, keyed under its training spectrum's name; None if no spectrum was read."""
-    evidence = gather(records)
-    if evidence is None:
+    evidence, losses = gather(records), basics.losses_in(records)
+    if losses is not None and (evidence is None or not evidence.train.stands_for_the_loss):
+        record, found = losses.record, optimisation.diverged(losses.record, losses.rate) or basics.by_the_loss(losses)
+    elif evidence is not None:
+        record = evidence.train.record
+        found = optimisation.diverged(record, evidence.learning_rate) or _by_the_readings(evidence)
+    else:
         return None
-    return (optimisation.diverged(evidence) or _by_the_readings(evidence)).under(evidence.train.record.name)
+    return found.under(record.name)
 
 
 def _by_the_readings(evidence: Evidence) -> Finding:

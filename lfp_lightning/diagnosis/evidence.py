@@ -19,6 +19,7 @@ from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.wording import number, percent
 
 Spectra = Record[SpectrumReading]
+_LEAST_EXPLAINED, _CLEAR_FALL = 0.5, 0.1  # shares of the loss
 
 
 def curve_of(record: Spectra, get: Getter[SpectrumReading]) -> Curve | None:
@@ -42,6 +43,21 @@ class Side:
     @property
     def term(self) -> dict[str, Any]:
         return self.record.context["terms"][0]
+
+    @property
+    def overlap(self) -> Curve | None:
+        """What is quoted of a segmentation, whose accuracy is mostly that on its background."""
+        return curve_of(self.record, lambda r: r["overlap"])
+
+    @property
+    def stands_for_the_loss(self) -> bool:
+        """False if the terms are the lesser part of the loss, or if the main one has grown while that fell."""
+        loss, explained = curve_of(self.record, lambda r: r["loss"]), curve_of(self.record, lambda r: r["explained"])
+        if loss is None or explained is None or self.source != "train":
+            return True
+        has_fallen = loss.now < loss.start - _CLEAR_FALL * abs(loss.start)
+        parts = has_fallen and self.error.now > max(self.error.start, 1) and not self.term["coordinates"]
+        return np.median(explained.values) >= _LEAST_EXPLAINED and not parts
 
     @property
     def unit(self) -> Unit:
@@ -71,7 +87,7 @@ class Side:
 
     def figure(self, step: float = math.inf, error: float | None = None) -> str:
         """The score at ``step``, or that of interpolation with this ``error``: an accuracy, a PSNR or an error."""
-        if error is None and (accuracy := self.accuracy):
+        if error is None and (accuracy := self.overlap or self.accuracy):
             return percent(accuracy.at(step))
         if error is None and (psnr := curve_of(self.record, lambda r: r["psnr"])):
             return f"{number(psnr.at(step))} dB"
@@ -85,6 +101,7 @@ class Side:
         if self.term["constant_target"]:
             return f"a residual at {self.figure(step)} of its first size"
         kind = "an accuracy" if self.accuracy else "a PSNR" if self.term["peak"] else "an error"
+        kind = "a Dice overlap" if self.overlap else kind
         return f"{kind} of {self.figure(step)}"
 
 
@@ -169,7 +186,7 @@ def _sides(record: Spectra) -> Iterator[Side]:
         yield Side(record, error, source, curve_of(record, lambda r: r["accuracy"]))
 
 
-def _fixed(record: Spectra) -> Spectra:
+def fixed(record: Spectra) -> Spectra:
     """Without the readings that only the clock granted, which another machine would not have taken."""
     extra = set(record.context.get("extra_steps", ()))
     return replace(record, history=[reading for reading in record.history if reading["step"] not in extra])
@@ -179,7 +196,7 @@ def gather(records: Sequence[Record]) -> Evidence | None:
     """The evidence in a run's records, or None if no spectrum among them has bands."""
     sides: dict[str, Side] = {}
     for record in records:
-        for side in _sides(_fixed(record)) if record.kind == "spectrum" and record.context.get("terms") else ():
+        for side in _sides(fixed(record)) if record.kind == "spectrum" and record.context.get("terms") else ():
             sides.setdefault(side.source, side)
     forecast = next((record.context["outlook"] for record in records if record.context.get("outlook")), None)
     if "train" in sides:

@@ -2,10 +2,11 @@
 
 import math
 
-from lfp_lightning.diagnosis.evidence import Evidence, Side
+from lfp_lightning.diagnosis.evidence import Evidence, Side, curve_of
 from lfp_lightning.diagnosis.verdict import rounded, sweep, verdict
 from lfp_lightning.finding import Finding
 from lfp_lightning.history import column
+from lfp_lightning.wording import percent
 
 SCALE = "the network's frequency scale (ω₀, σ or the first layer's weights)"
 _FITTED = 0.5  # the training error over the held-out one, below which the two have parted
@@ -22,6 +23,32 @@ _OPEN, _NOTICEABLE = 0.5, 0.01  # a band's error, and its size over the whole ta
 def _good_enough(evidence: Evidence, side: Side) -> float:
     """The held-out error that counts as resolved. No network predicts what its points do not show."""
     return max(evidence.threshold, min(_AS_GOOD * (side.interpolation or 0), _MEMORISED))
+
+
+def lagging_statistics(evidence: Evidence) -> Finding | None:
+    held_out = evidence.held_out
+    if held_out is None or (by_batch := curve_of(held_out.record, lambda r: r["error_by_batch"])) is None:
+        return None
+    error = held_out.error.values[-1]
+    if error <= evidence.threshold or not statistics_lag(evidence.train.error.now, error, by_batch.now):
+        return None
+    return by_statistics(
+        f"{evidence.scores()}, but with each batch's own statistics the held-out error is {percent(by_batch.now)} in "
+        f"place of {percent(error)}"
+    )
+
+
+def statistics_lag(train: float, held_out: float, by_batch: float) -> bool:
+    """Whether BatchNorm's running statistics make most of a clear gap between two errors or losses."""
+    return held_out - by_batch > max((held_out - train) / 2, (_WORSE - 1) * abs(by_batch))
+
+
+def by_statistics(scores: str) -> Finding:
+    return verdict(
+        None,
+        f"BatchNorm's running statistics do not fit the held-out data: {scores}.",
+        "Train for longer, or raise those layers' momentum. If the gap stays, that data may be of another kind.",
+    )
 
 
 def too_rough(evidence: Evidence) -> Finding | None:
@@ -63,7 +90,7 @@ def overfitting(evidence: Evidence) -> Finding | None:
             steps=step,
         )
     gap = train.accuracy.values[-1] - held_out.accuracy.values[-1] if train.accuracy and held_out.accuracy else 0
-    if gap > _ACCURACY_GAP or (error.now > _MEMORISED and train.error.now < _FITTED * error.now):
+    if gap > _ACCURACY_GAP or (train.error.now < min(_MEMORISED, _FITTED * error.now) and error.now > _MEMORISED):
         how = "has memorised its training targets"
         if _made_of_lower_degrees(train):
             how = "has fitted its training points with low-degree patterns (of few inputs each) that do not carry over"

@@ -2,7 +2,7 @@
 
 import math
 
-from lfp_lightning.diagnosis.evidence import Evidence, curve_of
+from lfp_lightning.diagnosis.evidence import Evidence, Spectra, curve_of
 from lfp_lightning.diagnosis.verdict import sweep, verdict
 from lfp_lightning.finding import Finding
 from lfp_lightning.wording import number, percent
@@ -20,17 +20,16 @@ _NEGLECTED, _IMBALANCE = 0.2, 5.0  # a term's size over its largest, and that ov
 _ROUNDING = 1e-5
 
 
-def _lower_rate(evidence: Evidence, text: str, divisor: int) -> Finding:
-    rate = evidence.learning_rate
+def lower_rate(rate: float | None, text: str, divisor: int) -> Finding:
     amount = f", from {rate:.2g} to about {rate / divisor:.1g}" if rate else ""
     return verdict("unstable", text, f"Divide the learning rate by {divisor}{amount}.", rate_factor=1 / divisor)
 
 
-def diverged(evidence: Evidence) -> Finding | None:
-    if not (steps := evidence.train.record.divergences()):
+def diverged(record: Spectra, rate: float | None) -> Finding | None:
+    if not (steps := record.divergences()):
         return None
     text = f"Training diverged: the network's values were NaN or infinite by step {steps[0]:,}."
-    return _lower_rate(evidence, text, 30)
+    return lower_rate(rate, text, 30)
 
 
 def unstable(evidence: Evidence) -> Finding | None:
@@ -45,23 +44,23 @@ def unstable(evidence: Evidence) -> Finding | None:
             f"The learning rate is too high: the error rose to {number(error.peak / error.start, 2)} times its first "
             f"value, and has ended with {evidence.scores()}."
         )
-        return _lower_rate(evidence, text, 30)
+        return lower_rate(evidence.learning_rate, text, 30)
     spread = side.term["spread"] or math.inf  # Large inputs can make the first output vary far more than the target.
     if unlearned and variation and variation.values[-1] < _DEAD * min(variation.start, spread):
         text = f"The output has collapsed to a constant, as too high a learning rate makes it: {evidence.scores()}."
-        return _lower_rate(evidence, text, 30)
+        return lower_rate(evidence.learning_rate, text, 30)
     if error.now > max(_RELAPSE * error.best, error.best + evidence.threshold):
         text = (
             f"The learning rate is too high: the training data had been fitted to {side.said(error.best_step)} at step "
             f"{error.best_step:,}, and is back at {side.figure()}."
         )
-        return _lower_rate(evidence, text, 3)
+        return lower_rate(evidence.learning_rate, text, 3)
     if error.peak > _BLOW_UP * max(error.start, 1) and error.now > 3 * evidence.threshold:
         text = (
             f"The learning rate is too high: the error rose to {number(error.peak / error.start, 2)} times its first "
             f"value, and has only come back to {evidence.scores()}."
         )
-        return _lower_rate(evidence, text, 10)
+        return lower_rate(evidence.learning_rate, text, 10)
     return None
 
 
@@ -74,6 +73,11 @@ def not_learning(evidence: Evidence) -> Finding | None:
     if evidence.train.term["coordinates"] and variation and variation.movement > _RESHAPED:
         return None  # The network does move, but has nothing in common with a target of fast waves alone.
     text = f"Nothing has moved in {evidence.step:,} steps: {evidence.scores()}, as at the start."
+    return not_moving(text, rate, movement)
+
+
+def not_moving(text: str, rate: float | None, movement: float) -> Finding:
+    """The advice for a run whose errors or loss have changed by only the share ``movement``."""
     if rate is not None and rate < _LOW_RATE:
         advice = f"Raise the learning rate from {rate:.2g} to about {_USUAL_RATE:g}."
         return verdict("not_learning", text, advice, rate=_USUAL_RATE)

@@ -45,15 +45,25 @@ class TrainingSet(NamedTuple):
     batch_size: int | None
 
 
-def training_set(data: Any, size: int, unpack: Unpack | None) -> TrainingSet:
-    """At most ``size`` of the training points of a data module, a loader, a dataset or a pair ``(x, y)``."""
+def training_source(data: Any) -> tuple[Any, int | None]:
+    """A data module's training data, or else ``data`` itself, and its batch size if it has one."""
     batch_size = getattr(data, "batch_size", None)
     if hasattr(data, "train_dataloader"):
         data.prepare_data()
         data.setup("fit")
         data = data.points("train") if isinstance(data, SupervisedData) else data.train_dataloader()
         batch_size = getattr(data, "batch_size", None) or batch_size
-    if isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape"):
+    return data, batch_size
+
+
+def is_pair(data: object) -> bool:
+    return isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape")
+
+
+def training_set(data: Any, size: int, unpack: Unpack | None) -> TrainingSet:
+    """At most ``size`` of the training points of a data module, a loader, a dataset or a pair ``(x, y)``."""
+    data, batch_size = training_source(data)
+    if is_pair(data):
         x, y = split_batch([torch.as_tensor(part) for part in data])
         total: int | None = len(x)
         rows = seeded_rows(len(x), size)

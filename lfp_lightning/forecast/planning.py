@@ -11,6 +11,7 @@ from lfp_lightning.core.calling import Forward
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.unpacking import Unpack
+from lfp_lightning.forecast.by_the_step import by_the_step
 from lfp_lightning.forecast.inputs import (
     Loss,
     choose_loss,
@@ -109,7 +110,7 @@ def forecast(
     forecast from there as ``LearningForecast`` would. That holds under Adam, and for a network that learns features.
 
     Args:
-        model: Any module, as it is before training.
+        model: Any module, as it is before training. One with no ``forward`` is read from its ``training_step``.
         data: ``(x, y)``, a data module, a loader or a dataset.
         threshold: The relative error at which a frequency counts as learned.
         lr: The learning rate; by default that of one of our models that trains by SGD, or else ``1 / λ_max``.
@@ -143,10 +144,14 @@ def forecast(
     """
     _check_options(threshold, method, max_points, max_steps)
     notes: list[str] = []
+    size = max_points if optimizer is None else _PILOT_POINTS
+    if forward is None and unpack is None and (stepped := by_the_step(model, data, size)):
+        forward, points, loss = stepped.forward, stepped.points, loss or stepped.loss
+    else:
+        points = training_set(data, size, unpack)
     if optimizer is not None:
         if (method, basis) != ("auto", "auto") or direction is not None:
             raise UsageError("method, basis and direction belong to the initial kernel. Leave them out of a pilot.")
-        points = training_set(data, _PILOT_POINTS, unpack)
         return pilot_forecast(
             *copy_with_optimizer(model, optimizer, lr=lr, momentum=momentum, nesterov=nesterov),
             points,
@@ -161,7 +166,6 @@ def forecast(
             notes=notes,
         )
     lr, momentum, nesterov = optimizer_settings(model, lr, momentum, nesterov, notes)
-    points = training_set(data, max_points, unpack)
     loss = choose_loss(model, points.y, loss, notes)
     held_out = held_out_set(data)
     inputs = points.x if held_out is None else torch.cat([points.x, held_out[0]])

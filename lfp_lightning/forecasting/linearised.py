@@ -28,7 +28,17 @@ _MOST_PREDICTIONS = 1 << 20  # 64 float64 vectors of this size take 0.5 GB
 _MOST_ACTIVATIONS = 1 << 28
 _RESIDUALS_AT_ONCE = 16
 _LEAST_SHARE = 0.1  # of its present value, below which the probability of a right class is not forecast to fall
-_RESHAPES = ("ViewBackward", "UnsafeView", "ReshapeAlias", "Alias", "Clone", "Squeeze", "Unsqueeze", "ToCopy")
+_RESHAPES: tuple[str, ...] = (
+    "ViewBackward",
+    "UnsafeView",
+    "ReshapeAlias",
+    "Alias",
+    "Clone",
+    "Squeeze",
+    "Unsqueeze",
+    "ToCopy",
+)
+_RESHAPES += ("AddBackward",)  # a residual with its forcing added back
 _FREE = ("ViewBackward", "UnsafeView", "TBackward", "Transpose", "Permute", "Expand")
 
 
@@ -183,6 +193,7 @@ def _places(terms: Sequence[Term]) -> Tensor:
     numbers = torch.arange(1, sum(sizes) + 1).split(sizes)
     on_cpu = [replace(term, inputs=None).map(lambda tensor: tensor.detach().cpu()) for term in terms]
     numbered = [
-        replace(term, prediction=part.view(term.prediction.shape)) for term, part in zip(on_cpu, numbers, strict=True)
+        replace(term, prediction=part.view(term.prediction.shape), link="identity")
+        for term, part in zip(on_cpu, numbers, strict=True)
     ]
     return join(numbered).prediction

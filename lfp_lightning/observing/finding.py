@@ -1,140 +1,191 @@
-"""Finding what may be the terms of a loss in a recorded step."""
+"""Finding the terms of a loss: the comparisons for which trials show that it is least where they agree."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lfp_lightning.core.errors import UsageError
-from lfp_lightning.core.structures import plain
-from lfp_lightning.observing import graph
-from lfp_lightning.observing.declaring import Declaration
-from lfp_lightning.observing.recording import LINKS, Node, Operation, Recorder
-from lfp_lightning.observing.term import Term, term_from_shapes
+from lfp_lightning.core.randomness import borrowed_randomness
+from lfp_lightning.observing.comparisons import Comparison, comparisons
+from lfp_lightning.observing.parts import parts_of, unweighted
+from lfp_lightning.observing.recording import Recorder
+from lfp_lightning.observing.tape import SUMS, Tail, Value, below
+from lfp_lightning.observing.trials import Scale, Trial
 
-Key = tuple[Any, int]  # a site, and which of the terms there
+Key = tuple[object, int]  # a site, and which of the terms there
+
+_MOST_TRIALS = 64  # that fail, in one part of a loss
+_SAME_LEVEL = 0.01
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """A possible term, still in the shape that its operation saw.
+@dataclass(frozen=True)
+class Recipe:
+    """Where a term lies in any tail with the same signature, and how it is read. Values are given by position.
 
     Attributes:
-        witness: The tensor by which the loss's gradient shows whether this is a term, and which elements count.
-        node: The graph node of the prediction.
-        origin: What it was found in.
-        bare: A difference with no square or absolute value above it.
+        result: The value in which prediction and target meet, and ``choice`` which of its comparisons this is.
+        parts: The parts of the loss that the term explains. A trial holds the others still.
+        alone: Whether its part stands for the loss in trials, because its weight is zero.
+        masking: What can leave an element out: nothing, a label that is ignored, or anything.
+        level: The quantile that the prediction is trained to be.
+        median: Of several quantiles along one axis, that axis and the place of the middle one.
     """
 
-    term: Term
-    witness: Tensor
-    node: Node
-    origin: Operation | Declaration
-    bare: bool = False
+    result: int
+    choice: int
+    scale: Scale
+    axis: int
+    parts: tuple[int, ...]
+    others: tuple[int, ...]
+    alone: bool = False
+    masking: Literal["nothing", "label", "anything"] = "anything"
+    level: float = 0.5
+    median: tuple[int, int] | None = None
+    key: Key = (None, 0)
+
+    def comparison(self, tail: Tail, recorder: Recorder) -> Comparison | None:
+        return next(islice(comparisons(tail.values[self.result], recorder), self.choice, None), None)
+
+    def trial(self, tail: Tail, comparison: Comparison) -> Trial:
+        held = {*comparison.given, *(tail.values[at] for at in self.others)}
+        return Trial(tail, comparison.varied, held, unweighted(tail.values[self.parts[0]]) if self.alone else None)
 
 
-def candidates(loss: Tensor | None, recorder: Recorder, declarations: list[Declaration]) -> dict[Key, Candidate]:
-    """What the step declared, then what the operations nearest to ``loss`` compare, each under a lasting key."""
-    declared = [_declared(declaration) for declaration in declarations]
-    found = {} if loss is None else {c.origin: c for c in _nearest(loss.grad_fn, recorder)}
-    nodes = {candidate.node for candidate in declared}
-    keyed: dict[Key, Candidate] = {("declared", index): candidate for index, candidate in enumerate(declared)}
-    counts: Counter = Counter()
-    for candidate in sorted(found.values(), key=lambda candidate: getattr(candidate.origin, "order", 0)):
-        sides = (candidate.node, candidate.witness.grad_fn)  # A declared residual is the difference itself.
-        if all(nodes.isdisjoint(graph.through_transparent(side)) for side in sides):
-            site = getattr(candidate.origin, "site", None)
-            keyed[site, counts[site]] = candidate
-            counts[site] += 1
-    return keyed
+def find_recipes(tail: Tail, recorder: Recorder, declared: Sequence[Value] = ()) -> list[Recipe]:
+    """The terms of a loss, in the order in which it computes them, besides those whose predictions were declared."""
+    parts, places = parts_of(tail), {value: at for at, value in enumerate(tail.values)}
+    found: list[tuple[Recipe, Comparison]] = []
+    with torch.enable_grad(), borrowed_randomness():
+        for part in parts:
+            inside, failures = set(below([part])), 0
+            known = [*declared, *(one.varied for recipe, one in found if places[part] in recipe.parts)]
+            settled = _around(tail, [value for value in known if value in inside])
+            for choice, comparison in _candidates(part, recorder):
+                if comparison.result in settled or failures > _MOST_TRIALS:
+                    continue
+                blank = Recipe(places[comparison.result], choice, "real", -1, (places[part],), ())
+                if (recipe := _tried(tail, [places[one] for one in parts], blank, comparison)) is None:
+                    failures += 1
+                    continue
+                found.append((recipe, comparison))
+                settled |= _around(tail, [comparison.varied])
+    return _keyed(_medians(found))
 
 
-def _nearest(root: Node, recorder: Recorder) -> Iterator[Candidate]:
-    def ends_the_walk(node: Node) -> bool:
-        return node in recorder.layers or getattr(recorder.operations.get(node), "kind", None) in ("loss", "size")
-
-    for node in graph.ancestors([root], ends_the_walk):
-        operation = recorder.operations.get(node)
-        if operation is not None and (candidate := _candidate(operation, recorder)) is not None:
-            yield replace(candidate, bare=operation.kind == "difference")
+def _around(tail: Tail, predictions: Sequence[Value]) -> set[Value]:
+    """What led to these predictions is the network, and what follows from them is their terms."""
+    return {*below(predictions), *tail.above(predictions)}
 
 
-def _candidate(operation: Operation, recorder: Recorder) -> Candidate | None:
-    learned = [graph.is_learned(operand) for operand in operation.operands]
-    if not any(learned):
-        return None
-    prediction = operation.operands[learned.index(True)]
-    if operation.kind == "difference":
-        if all(learned) or graph.is_weights_alone(prediction):
+def _candidates(part: Value, recorder: Recorder) -> list[tuple[int, Comparison]]:
+    """Those nearest to the loss first. A product is more often a mask, and a target of zero may hide a real one."""
+
+    def rank(candidate: tuple[int, Comparison]) -> int:
+        form = candidate[1].form
+        if form in ("size", "sum", "pair") and not candidate[1].target.any():
+            return 3
+        return {"likelihood": 0, "product": 2}.get(form, 1)
+
+    values = reversed(below([part]))
+    return sorted((each for value in values for each in enumerate(comparisons(value, recorder))), key=rank)
+
+
+def _tried(tail: Tail, parts: Sequence[int], blank: Recipe, comparison: Comparison) -> Recipe | None:
+    """The recipe that trials bear out: on its own part of the loss, or else on all that use its prediction."""
+    above = set(tail.above([comparison.varied]))
+    sharing = tuple(at for at in parts if at in blank.parts or tail.values[at] in above)
+    for own in dict.fromkeys([blank.parts, sharing]):
+        recipe = replace(blank, parts=own, others=tuple(at for at in parts if at not in own))
+        trial = recipe.trial(tail, comparison)
+        found = judged(trial, recipe, comparison)
+        if found is None and len(parts) > 1 == len(own) and _is_idle(trial, comparison):
+            recipe = replace(recipe, alone=True)
+            found = judged(recipe.trial(tail, comparison), recipe, comparison)
+        if found is not None:
+            return found
+    return None
+
+
+def _is_idle(trial: Trial, comparison: Comparison) -> bool:
+    return not trial.gradient(torch.full(comparison.varied.tensor.shape, 0.3, device="cpu")).any()
+
+
+def judged(trial: Trial, recipe: Recipe, comparison: Comparison) -> Recipe | None:
+    """``recipe`` with the scale on which the loss pulls the prediction to its target, or None if there is none."""
+    goal = comparison.goal.cpu()
+    if comparison.form in ("labels", "likelihood"):
+        if comparison.form == "likelihood":
+            pull = trial.gradient(goal) if comparison.prediction.isfinite().all() else goal.abs()
+        else:
+            pull = trial.label_pull(valid_labels(comparison)[0].cpu(), comparison.axis)
+        if not ((pull <= 0).all() and pull.any()):
             return None
-        target = operation.sign * operation.operands[learned.index(False)].reshape(prediction.shape)
-        return Candidate(_term(prediction, target), operation.result, prediction.grad_fn, operation)
-    if operation.function in LINKS:
-        return _classification(operation) if learned[0] else None
-    if operation.kind == "loss":
-        other = operation.operands[1 - learned.index(True)]
-        if other.shape != prediction.shape and other.numel() != 1:
-            return None  # broadcast against each other, which is seldom meant
-        if all(learned):
-            return Candidate(_term(prediction - other, None), prediction, prediction.grad_fn, operation)
-        if other.any():
-            return Candidate(_term(prediction, other), prediction, prediction.grad_fn, operation)
-    return _against_zero(operation, prediction, recorder)
+        scale: Scale = "softmax" if comparison.form == "labels" else "real"
+        return replace(recipe, scale=scale, axis=comparison.axis, masking=_masking(trial, comparison))
+    both_sides = comparison.form == "product" or bool((goal != goal.flatten()[0]).any())
+    for scale, axis in comparison.scales():
+        if trial.pulls_towards(goal, scale, axis, from_both_sides=both_sides):
+            recipe = replace(recipe, scale=scale, axis=axis, masking=_masking(trial, comparison))
+            if scale != "real" or goal.is_complex():
+                return recipe
+            return _with_level(recipe, trial.levels(goal).reshape(comparison.target.shape), comparison.target)
+    return None
 
 
-def _against_zero(operation: Operation, residual: Tensor, recorder: Recorder) -> Candidate | None:
-    """A measure of size, which compares the two sides of a difference if there is one just below it."""
-    if graph.is_weights_alone(residual):
-        return None
-    for node in graph.through_transparent(residual.grad_fn):
-        if node in recorder.outputs:
-            break
-        if (below := recorder.operations.get(node)) is not None:
-            found = _candidate(below, recorder)
-            if found is not None or not all(map(graph.is_learned, below.operands)):
-                return found
-    return Candidate(_term(residual, None), residual, residual.grad_fn, operation) if residual.ndim else None
+def valid_labels(comparison: Comparison) -> tuple[Tensor, Tensor]:
+    """The labels, with class 0 for those that name no class, and where they do name one."""
+    labels = comparison.target
+    valid = (labels >= 0) & (labels < comparison.prediction.shape[comparison.axis])
+    return labels.where(valid, 0), valid
 
 
-def _term(prediction: Tensor, target: Tensor | None) -> Term:
-    prediction = plain(prediction)
-    target = torch.zeros_like(prediction) if target is None else plain(target).detach().expand_as(prediction)
-    return term_from_shapes("", prediction, target, "identity")
+def _masking(trial: Trial, comparison: Comparison) -> Literal["nothing", "label", "anything"]:
+    """Most losses use nothing but a prediction and a target, and their readings then need no trial."""
+    for value in trial.path:
+        is_own = value.name in SUMS or (value is comparison.result and comparison.form != "product")
+        own = comparison.given if is_own else ()
+        given = [one for one in value.operands if one.kind == "data" and one.tensor.ndim and one not in own]
+        if given or value.name in ("getitem", "setitem", "narrow", "split", "chunk", "triu", "tril", "diagonal"):
+            return "anything"
+    return "label" if comparison.form == "labels" else "nothing"
 
 
-def _classification(operation: Operation) -> Candidate | None:
-    witness, target = operation.operands
-    prediction, target, link = plain(witness), plain(target).detach(), LINKS[operation.function]
-    if link == "softmax" and prediction.ndim < 2:
-        return None
-    mask = None
-    if operation.function is F.kl_div and target.min() < 0:
-        target = target.exp()
-    if target.ndim < prediction.ndim:
-        mask = (target >= 0) & (target < prediction.shape[1])
-        target = target.long().where(mask, 0)
-    axis = prediction.ndim - 1 if operation.function is F.kl_div else min(1, prediction.ndim - 1)
-    return Candidate(Term("", prediction, target, mask, None, link, axis), witness, witness.grad_fn, operation)
+def _with_level(recipe: Recipe, levels: Tensor, target: Tensor) -> Recipe:
+    """Where an axis holds quantiles of one target, the one nearest to the median is read."""
+    for axis in range(1, levels.ndim):
+        along = levels.movedim(axis, 0).flatten(1).nanmedian(1).values
+        repeats = torch.equal(target.nan_to_num(), target.narrow(axis, 0, 1).expand_as(target).nan_to_num())
+        if repeats and along.max() - along.min() > _SAME_LEVEL:
+            place = int((along - 0.5).abs().argmin())
+            return replace(recipe, median=(axis, place), level=round(float(along[place]), 3))
+    known = levels[levels.isfinite()]
+    is_one = len(known) > 0 and known.std(correction=0) < _SAME_LEVEL
+    return replace(recipe, level=round(float(known.median()), 3)) if is_one else recipe
 
 
-def _declared(declaration: Declaration) -> Candidate:
-    prediction, target = plain(declaration.prediction), declaration.target
-    if not isinstance(target, Tensor) or target.ndim == 0:
-        target = torch.zeros_like(prediction) + (0 if target is None else target)
-    try:
-        term = term_from_shapes(declaration.name or "", prediction, plain(target).detach(), declaration.link)
-        if declaration.mask is not None:
-            mask = plain(declaration.mask).bool()
-            term = replace(term, mask=mask.reshape(*mask.shape, *[1] * (term.target.ndim - mask.ndim)))
-            term = replace(term, mask=term.mask.expand_as(term.target))  # type: ignore[union-attr]
-    except (UsageError, RuntimeError) as error:
-        raise UsageError(
-            f"observe() cannot compare a prediction of shape {tuple(prediction.shape)} with a target of shape "
-            f"{tuple(target.shape)}. Give values in the same shape, or class labels, and a mask like the target."
-        ) from error
-    inputs = None if declaration.inputs is None else plain(declaration.inputs).detach()
-    return Candidate(replace(term, inputs=inputs), declaration.prediction, declaration.prediction.grad_fn, declaration)
+def _medians(found: Sequence[tuple[Recipe, Comparison]]) -> Iterator[tuple[Recipe, Comparison]]:
+    """Of several terms that are quantiles of one target, the one nearest to the median stands for all."""
+    if all(recipe.level == 0.5 for recipe, _ in found):
+        yield from found
+        return
+    for recipe, comparison in found:
+        family = [one for one, other in found if other is comparison or torch.equal(other.target, comparison.target)]
+        if len({one.level for one in family}) == 1:
+            yield recipe, comparison
+        elif recipe is min(family, key=lambda one: abs(one.level - 0.5)):
+            yield replace(recipe, parts=(*recipe.parts, *(at for one in family for at in one.parts))), comparison
+
+
+def _keyed(found: Iterator[tuple[Recipe, Comparison]]) -> list[Recipe]:
+    counts: Counter[object] = Counter()
+    keyed = []
+    operations = [(one.result.operation, recipe) for recipe, one in found if one.result.operation]
+    for operation, recipe in sorted(operations, key=lambda pair: pair[0].order):
+        site = (*operation.site[:2], operation.name)
+        keyed.append(replace(recipe, key=(site, counts[site])))
+        counts[site] += 1
+    return keyed

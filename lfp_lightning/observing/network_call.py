@@ -3,18 +3,18 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.internals import unrecorded
 from lfp_lightning.core.structures import plain, tensors_in, with_tensors
 from lfp_lightning.observing import graph
-from lfp_lightning.observing.recording import Call, EndOfStep, Node, Recorder
+from lfp_lightning.observing.modes import Mode
+from lfp_lightning.observing.recording import Arguments, Call, EndOfStep, Recorder
 from lfp_lightning.observing.rehearsal import rehearsal
-from lfp_lightning.observing.replaying import run_step
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _informs(tensor: Tensor, target: Tensor | None) -> bool:
     return not is_labels and not bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def find_route(model: nn.Module, recorder: Recorder, node: Node, target: Tensor | None) -> Route | None:
+def find_route(model: nn.Module, recorder: Recorder, node: Node | None, target: Tensor | None) -> Route | None:
     """The calls behind the prediction, or the loss, at ``node``. None if no module gave a tensor of rows to it."""
     calls = recorder.calls
     if len(calls) > 1:
@@ -83,7 +83,7 @@ def find_route(model: nn.Module, recorder: Recorder, node: Node, target: Tensor 
     return None if position is None else Route(first, position, last, output)
 
 
-def _nodes(value: Any) -> list[Node]:
+def _nodes(value: object) -> list[Node]:
     return [tensor.grad_fn for tensor in tensors_in(value) if tensor.grad_fn is not None]
 
 
@@ -124,20 +124,22 @@ class NetworkCall:
         per_row: By position among their tensors, those that have a row for each input, over the whole probe.
         position: The input's position.
         output: The output's position among the tensors that are returned.
-        batch: The batch with which the step itself makes the call, where calling one module does not repeat it.
+        step: The step on its first batch, which makes the call itself where calling one module does not repeat it.
         item_axes: The leading axes that hold the points of a single item, as for a whole image of coordinates.
         whole_only: Whether the rows affect each other, as a graph's nodes do, so that they cannot be called in parts.
+        mode: The modules that the call takes out of eval mode.
     """
 
     first: tuple[str, int]
     last: tuple[str, int]
-    arguments: Any
+    arguments: Arguments
     per_row: dict[int, Tensor]
     position: int
     output: int
-    batch: Any = field(default=None, repr=False)
+    step: Callable[[nn.Module], object] | None = field(default=None, repr=False)
     item_axes: int = 1
     whole_only: bool = False
+    mode: Mode = field(default_factory=Mode)
 
     @classmethod
     def of(cls, route: Route, recorder: Recorder) -> "NetworkCall":
@@ -160,8 +162,8 @@ class NetworkCall:
             for at, (a, b) in enumerate(zip(mine, theirs, strict=True))
         )
 
-    def with_rows(self, function: Callable[[int, Tensor], Tensor], **changes: Any) -> "NetworkCall":
-        return replace(self, per_row={at: function(at, tensor) for at, tensor in self.per_row.items()}, **changes)
+    def with_rows(self, function: Callable[[int, Tensor], Tensor]) -> "NetworkCall":
+        return replace(self, per_row={at: function(at, tensor) for at, tensor in self.per_row.items()})
 
     def bound(self, x: Tensor) -> Callable[[nn.Module, Tensor], Tensor]:
         """``(model, x) -> output`` with the other arguments of the probe's rows that are nearest to these."""
@@ -198,22 +200,23 @@ class NetworkCall:
         shaped = {at: t if self.item_axes == 1 else t.reshape(*shape, *t.shape[1:]) for at, t in rows.items()}
         given = {at: _like(t if at == self.position else t.clone(), templates[at]) for at, t in shaped.items()}
         args, kwargs = with_tensors(self.arguments, given)
-        if self.batch is None:
-            returned = model.get_submodule(self.first[0])(*args, **kwargs)
-        else:
-            returned = self._through_the_step(model, args, kwargs)
+        with self.mode.applied(model):
+            if self.step is None:
+                returned = model.get_submodule(self.first[0])(*args, **kwargs)
+            else:
+                returned = self._through_the_step(model, self.step, (args, kwargs))
         output = plain(tensors_in(returned)[self.output])
         return output if self.item_axes == 1 else output.reshape(count, *output.shape[self.item_axes :])
 
-    def _through_the_step(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _through_the_step(self, model: nn.Module, step: Callable[[nn.Module], object], arguments: Arguments) -> object:
         """Run the step with the first call's arguments replaced, and end it when the last call returns."""
-        returned = []
+        returned, (args, kwargs) = [], arguments
 
         def wrap(name: str) -> None:
             module, counted = model.get_submodule(name), iter(range(1 << 30))
             forward = module.forward
 
-            def wrapped(*own_args: Any, **own_kwargs: Any) -> Any:
+            def wrapped(*own_args: object, **own_kwargs: object) -> object:
                 this = (name, next(counted))
                 output = forward(*args, **kwargs) if this == self.first else forward(*own_args, **own_kwargs)
                 if this == self.last:
@@ -226,7 +229,7 @@ class NetworkCall:
         with rehearsal(model, hooks=False):
             for name in {self.first[0], self.last[0]}:
                 wrap(name)
-            run_step(model, self.batch)
+            step(model)
         return returned[0]
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,13 @@ from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import plain, tensors_in
 from lfp_lightning.core.untouched import preserved
-from lfp_lightning.observing.checking import Verdict, check
 from lfp_lightning.observing.finding import Key
+from lfp_lightning.observing.naming import owners_names
 from lfp_lightning.observing.network_call import NetworkCall, Route, find_route
+from lfp_lightning.observing.reading import PAIRS, Found, TermReader, shares
 from lfp_lightning.observing.rehearsal import rehearsal
-from lfp_lightning.observing.replaying import Replay, replay, run_step
-from lfp_lightning.observing.reshaping import restored
+from lfp_lightning.observing.replaying import Replay
+from lfp_lightning.observing.script import Script
 from lfp_lightning.observing.term import MOST_CLASSES, Term, commonest_classes, has_many_classes, join
 
 
@@ -52,24 +54,21 @@ class Look(NamedTuple):
 class _Seen:
     """What is kept of one batch's first replay. No prediction is, since a language model's are large."""
 
-    batch: Any
-    batch_idx: int
-    verdicts: dict[Key, Verdict]
+    batch: object
+    seed: int
     terms: dict[Key, Term]
     call: NetworkCall | None
     output: Tensor | None
     gives_output: bool
 
 
-def _terms_of(model: nn.Module, run: Replay, verdicts: dict[Key, Verdict]) -> Iterator[tuple[Key, Term, Route | None]]:
-    for key in (key for key in verdicts if key in run.candidates):
-        candidate = run.candidates[key]
-        with torch.enable_grad():
-            term = restored(candidate, verdicts[key], run.recorder)
-        route = find_route(model, run.recorder, candidate.node, term.target)
-        if term.inputs is None and route is not None and len(route.x) == len(term.prediction):
-            term = replace(term, inputs=route.coordinates(term.target))
-        yield key, term, route
+def _routed(model: nn.Module, run: Replay, found: Found) -> tuple[Term, Route | None]:
+    """The term with the inputs of its rows, and the calls that led to it."""
+    term = found.term
+    route = find_route(model, run.recorder, found.source.tensor.grad_fn, term.target)
+    if term.inputs is None and route is not None and len(route.x) == len(term.prediction) and found.reads != PAIRS:
+        term = replace(term, inputs=route.coordinates(term.target))
+    return term, route
 
 
 def _close(one: Tensor | None, other: Tensor | None) -> bool:
@@ -84,35 +83,41 @@ class Observation:
     """Replays ``batches`` once, to learn the loss's terms and the network's call. Use it in eval mode.
 
     Attributes:
-        batches: Those that gave a loss, without repeats.
+        batches: Those that gave a loss. One batch that is served again and again is there once.
+        script: Which step is replayed, and in which mode.
         differentiates: Whether the step takes derivatives itself.
         calls_modules: Whether it calls any module that has trainable weights.
         call: Its call of the network, if that can be made again.
         y: The main term's targets for the points of ``call``, if it has any.
         notes: What a reader should know.
+        reads: By a term's name, what its prediction stands for, such as "the median", unless that is just the target.
+        shares: Each term's share of the first batch's loss, when that was last checked.
+        explained: The share of that loss which the terms and any penalty on the weights make up.
+        first_loss: That loss at the start.
 
     Raises:
         NotApplicableError: If the step cannot be run again.
     """
 
-    def __init__(self, model: nn.Module, batches: Sequence[Any]) -> None:
+    def __init__(self, model: nn.Module, batches: Sequence[object], script: Script | None = None) -> None:
+        self.script, self._read = script or Script(), TermReader()
         self.differentiates = self.calls_modules = False
+        self.first_loss = math.nan
+        self.explained = 0.0
         self._seen: list[_Seen] = []
-        for index, batch in enumerate(batches):
-            if index and _same_batch(batch, batches[0]):
-                continue
-            try:
-                self._see(model, batch, index)
-            except NotApplicableError:
-                if not 0 < index == len(batches) - 1:  # a step may be written for full batches only
-                    raise
-        if not self._seen:
-            raise NotApplicableError("training_step gave no loss for the probe's batches. Pass probe=(x, y).")
+        self._owners: dict[Key, str] = {}
+        self._shares: dict[Key, float] = {}
+        self._reads: dict[Key, str | None] = {}
+        self._see_all(model, batches[:1] if all(_same_batch(one, batches[0]) for one in batches[1:]) else batches)
         self.batches = [seen.batch for seen in self._seen]
         first = {key: term for seen in reversed(self._seen) for key, term in seen.terms.items()}
         keys = dict.fromkeys(key for seen in self._seen for key in seen.terms)
         default = (lambda index: "loss") if len(keys) == 1 else (lambda index: f"term {index + 1}")
-        self._names = {key: first[key].name or default(index) for index, key in enumerate(keys)}
+        self._names = {key: self._owners.get(key) or default(index) for index, key in enumerate(keys)}
+        self.reads = {name: reads for key, name in self._names.items() if (reads := self._reads[key])}
+        self._levels = {key for key in keys if self._holds_levels(key)}
+        for seen in self._seen:
+            seen.terms.update({key: replace(seen.terms[key], class_axis=None) for key in self._levels & {*seen.terms}})
         self._classes = {key: self._commonest(key) for key in keys if has_many_classes(first[key])}
         self.notes = [
             f"The head has over {MOST_CLASSES:,} classes. The {len(kept):,} that are commonest in the probe are read "
@@ -123,16 +128,38 @@ class Observation:
         self.call: NetworkCall | None = None
         self.y: Tensor | None = None
         self._direct: Term | None = None
-        self._keep_call(model)
+        if self._seen[0].call is not None:
+            with self.row_by_row(model):
+                self._keep_call(model)
 
-    def _see(self, model: nn.Module, batch: Any, batch_idx: int) -> None:
-        run = replay(model, batch, batch_idx)
-        if run.loss is None and not run.candidates:
-            return
+    def _see_all(self, model: nn.Module, batches: Sequence[object]) -> None:
+        for index, batch in enumerate(batches):
+            try:
+                self._seen += self._see(model, batch, index)
+            except NotApplicableError:
+                if not 0 < index == len(batches) - 1:  # a step may be written for full batches only
+                    raise
+        if not self._seen:
+            raise NotApplicableError("training_step gave no loss for the probe's batches. Pass probe=(x, y).")
+        # A batch with an empty target cannot show what the loss compares, but is read like the others.
+        if not self._seen[0].terms and (late := next((at for at, one in enumerate(self._seen) if one.terms), 0)):
+            earlier, self._seen = self._seen[: late + 1], self._seen[late + 1 :]
+            self._seen[:0] = [again for one in earlier[::-1] for again in self._see(model, one.batch, one.seed, True)]
+
+    def _see(self, model: nn.Module, batch: object, seed: int, leads: bool = False) -> list[_Seen]:
+        leads |= not self._seen
+        run = self.script.replay(model, batch, seed, owners=leads)
+        if not (read := self._read(run)) and run.loss is None:
+            return []
         self.differentiates |= run.recorder.differentiates
         self.calls_modules |= bool(run.recorder.calls)
-        verdicts = check(run.loss, run.candidates)
-        found = list(_terms_of(model, run, verdicts))
+        if leads:
+            self._shares, self.explained = shares(run, read)
+            self.first_loss = math.nan if run.loss is None else float(run.loss.detach().mean())
+        if any(one.key not in self._reads for one in read):
+            self._owners = owners_names(model, run, read) | self._owners
+            self._reads |= {one.key: one.reads for one in read}
+        found = [(one.key, *_routed(model, run, one)) for one in read]
         # What was declared leads, then the term with the most points, and of those one that has a target.
         found.sort(
             key=lambda item: (0, 0) if item[0][0] == "declared" else (1, -len(item[1].target), item[1].is_residual)
@@ -145,17 +172,25 @@ class Observation:
             key: replace(term.map(Tensor.detach), prediction=torch.empty(()).expand(term.prediction.shape))
             for key, term, _ in found
         }
-        self._seen.append(
-            _Seen(
-                batch,
-                batch_idx,
-                verdicts,
-                terms,
-                None if route is None else NetworkCall.of(route, run.recorder),
-                None if route is None or self._seen else route.result.detach(),
-                route is not None and len(found) == 1 and _close(found[0][1].prediction, route.result),
-            )
-        )
+        call = None if route is None else NetworkCall.of(route, run.recorder)
+        gives_output = route is not None and len(found) == 1 and _close(found[0][1].prediction, route.result)
+        return [_Seen(batch, seed, terms, call, route.result.detach() if route and leads else None, gives_output)]
+
+    def _holds_levels(self, key: Key) -> bool:
+        """Whether what a binary cross-entropy or its like is given are grey levels, and not two classes."""
+        terms = [seen.terms[key] for seen in self._seen if key in seen.terms]
+        if terms[0].class_axis is None or terms[0].has_labels or terms[0].link == "softmax":
+            return False
+        values = torch.cat([term.target.flatten() if term.mask is None else term.target[term.mask] for term in terms])
+        if not len(values) or not ((values > values.min()) & (values < values.max())).any():
+            return False
+        return not torch.allclose(sums := terms[0].target.sum(terms[0].class_axis), torch.ones_like(sums))
+
+    def row_by_row(self, model: nn.Module) -> AbstractContextManager[None]:
+        """The mode in which :attr:`call` gives, for single inputs, what the step's call gives for its batch."""
+        if self.script.evaluates:
+            return self.script.setting(model)
+        return self.script.mode.row_by_row(model, self.batches[0])
 
     def _commonest(self, key: Key) -> Tensor:
         terms = [seen.terms[key] for seen in self._seen if key in seen.terms]
@@ -166,8 +201,9 @@ class Observation:
         first = self._seen[0]
         if first.call is None or first.output is None:
             return
-        call, output = first.call, first.output
-        for way in [call] * (call.first == call.last) + [replace(call, batch=first.batch)]:
+        call, output = replace(first.call, mode=replace(self.script.mode, normalising=())), first.output
+        by_the_step = replace(call, step=partial(self.script.step, batch=first.batch))
+        for way in [call] * (call.first == call.last) + [by_the_step]:
             exact = _close(result := _attempt(model, way, slice(None)), output)
             call, separable = self._separated(model, way, output) if exact else (way, False)
             # A model that samples even in eval mode cannot be checked, but is called in the same way.
@@ -180,9 +216,8 @@ class Observation:
         members = [
             seen for seen in self._seen if seen is first or (separable and seen.call and first.call.joins(seen.call))
         ]
-        self.call = call.with_rows(
-            lambda at, _: torch.cat([self._points(seen.call.per_row[at]) for seen in members if seen.call]),
-            whole_only=not separable,
+        self.call = replace(call, whole_only=not separable).with_rows(
+            lambda at, _: torch.cat([self._points(seen.call.per_row[at]) for seen in members if seen.call])
         )
         main = next(iter(self._names), None)
         targets = [self._points(seen.terms[main].target) for seen in members if main in seen.terms]
@@ -194,8 +229,9 @@ class Observation:
         )
         if is_own and len({t.shape[1:] for t in targets}) == 1 and sum(map(len, targets)) == len(self.call.x):
             self.y = torch.cat(targets)
-            alike = len(members) == len(self._seen) and all(seen.gives_output for seen in members)
-            counted = all(term.mask is None or term.mask.all() for seen in members for term in seen.terms.values())
+            alike = len(members) == len(self._seen) and self.reads_the_output
+            terms = [term for seen in members for term in seen.terms.values()]
+            counted = all(term.mask is None or (term.has_labels and term.mask.all()) for term in terms)
             if alike and counted and separable and not (self._classes or noisy or self._item_axes > 1):
                 self._direct = replace(first.terms[main], name=self._names[main], mask=None)  # type: ignore[index]
 
@@ -204,7 +240,7 @@ class Observation:
         axes = call.x.ndim - 1
         if len(call.x) == 1 and axes > 1 and call.x.is_floating_point() and output.shape[:axes] == call.x.shape[:axes]:
             fits = all(tensor.shape[:axes] == call.x.shape[:axes] for tensor in call.per_row.values())
-            points = call.with_rows(lambda _, tensor: tensor.flatten(0, axes - 1), item_axes=axes) if fits else None
+            points = replace(call, item_axes=axes).with_rows(lambda _, t: t.flatten(0, axes - 1)) if fits else None
             if points and _close(_attempt(model, points, slice(1, 9, 2)), output.flatten(0, axes - 1)[1:9:2]):
                 self._item_axes = axes
                 return points, True
@@ -222,6 +258,21 @@ class Observation:
     def main(self) -> Term | None:
         """The main term in the first batch. Its prediction has a shape and no values."""
         return next(iter(self._seen[0].terms.values()), None)
+
+    @property
+    def first_seen(self) -> list[Term]:
+        """The main term in each batch, likewise."""
+        main = next(iter(self._names), None)
+        return [seen.terms[main] for seen in self._seen if main in seen.terms]
+
+    @property
+    def reads_the_output(self) -> bool:
+        """Whether the only term's prediction is just what :attr:`call` gives."""
+        return all(seen.gives_output for seen in self._seen)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: self._shares.get(key, 0.0) for key, name in self._names.items()}
 
     @property
     def rows(self) -> int:
@@ -252,15 +303,19 @@ class Observation:
 
     def _replayed(self, model: nn.Module, index: int, check: bool = False) -> tuple[Replay, dict[Key, Term]]:
         seen = self._seen[index]
-        run = replay(model, seen.batch, seen.batch_idx)
-        routes = {key: (term, route) for key, term, route in _terms_of(model, run, seen.verdicts)}
+        run = self.script.replay(model, seen.batch, seen.seed)
+        read = self._read(run)
+        routes = {one.key: _routed(model, run, one) for one in read}
         if check:
-            self._check(routes)
+            self._check(seen, routes, thoroughly=not index)
+        if check and not index:
+            self._shares, self.explained = shares(run, read)
         found, terms = {key: term for key, (term, _) in routes.items()}, {}
         with torch.enable_grad():
             for key in (key for key in self._names if key in found):
                 term = found[key].map(self._points) if len(found[key].target) == 1 < self._item_axes else found[key]
                 axis = term.class_axis and term.class_axis - (found[key].target.ndim - term.target.ndim)
+                axis = None if key in self._levels else axis
                 terms[key] = replace(term, name=self._names[key], class_axis=axis).with_classes(self._classes.get(key))
         return run, terms
 
@@ -275,7 +330,7 @@ class Observation:
         parts: dict[Key, list[Term]] = {key: [] for key in self._names}
         losses = []
         for index in range(len(self._seen)):
-            run, terms = self._replayed(model, index, check and not index)
+            run, terms = self._replayed(model, index, check)
             losses.append(None if run.loss is None else run.loss.detach())
             for key, term in terms.items():
                 parts[key].append(term.map(Tensor.detach))
@@ -286,7 +341,8 @@ class Observation:
 
     def _mean(self, losses: Sequence[Tensor | None]) -> float:
         """The batches' losses, each weighted by the rows of its main term."""
-        rows = [len(next(iter(seen.terms.values())).target) if seen.terms else 0 for seen in self._seen]
+        mains = [next(iter(seen.terms.values()), None) for seen in self._seen]
+        rows = [len(main.target) if main else int(not self.has_terms) for main in mains]
         found = [loss.detach().reshape(()) for loss in losses if loss is not None and loss.numel() == 1]
         if len(found) < len(rows) or not sum(rows):
             return math.nan
@@ -301,13 +357,13 @@ class Observation:
             return None
         outputs, losses, returned = [], [], []  # type: ignore[var-annotated]
         try:
-            with rehearsal(model, hooks=False) as snapshot:
+            with rehearsal(model, hooks=False) as snapshot, self.script.setting(model):
                 module = model.get_submodule(call.last[0])
                 vars(module)["forward"] = partial(_noting, returned, module.forward)
                 for seen in self._seen:
                     returned.clear()
-                    with borrowed_randomness(seen.batch_idx, call.x.device, snapshot.generators):
-                        losses.append(run_step(model, seen.batch, seen.batch_idx))
+                    with borrowed_randomness(seen.seed, call.x.device, snapshot.generators):
+                        losses.append(self.script.bare_loss(model, seen.batch))
                     outputs.append(returned[call.last[1]][call.output])
         except torch.OutOfMemoryError:
             raise
@@ -320,24 +376,27 @@ class Observation:
         prediction = prediction[seeded_rows(len(prediction), len(y))].reshape(len(y), *direct.prediction.shape[1:])
         return Look([replace(direct, prediction=prediction, target=y, inputs=call.x)], self._mean(losses))
 
-    def _check(self, found: dict[Key, tuple[Term, Route | None]]) -> None:
-        for key, before in self._seen[0].terms.items():
-            if key not in found:
-                raise ProbeChanged
+    def _check(self, seen: _Seen, found: dict[Key, tuple[Term, Route | None]], *, thoroughly: bool) -> None:
+        if found.keys() != seen.terms.keys():
+            raise ProbeChanged
+        for key, before in seen.terms.items():
             now, route = found[key]
+            masks = [mask for mask in (now.mask, before.mask) if mask is not None]
+            if masks and not (torch.equal(masks[0], masks[1]) if len(masks) == 2 else masks[0].all()):
+                raise ProbeChanged
             pairs = [(now.target, before.target), (now.inputs, before.inputs)]
             pairs += [] if self._direct is None else [(now.prediction, route.result if route else now.target)]
-            if not all(a is None or b is None or _close(a, b) for a, b in pairs):
+            if thoroughly and not all(a is None or b is None or _close(a, b) for a, b in pairs):
                 raise ProbeChanged
 
 
-def _noting(returned: list[list[Tensor]], forward: Callable, /, *args: object, **kwargs: object) -> object:
+def _noting(returned: list[list[Tensor]], forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     output = forward(*args, **kwargs)
     returned.append([plain(tensor.detach().clone()) for tensor in tensors_in(output)])
     return output
 
 
-def _same_batch(one: Any, other: Any) -> bool:
+def _same_batch(one: object, other: object) -> bool:
     mine, theirs = tensors_in(one), tensors_in(other)
     return len(mine) == len(theirs) > 0 and all(map(torch.equal, mine, theirs))
 

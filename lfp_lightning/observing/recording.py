@@ -1,65 +1,34 @@
-"""What one run of a training step did: the operations that may be part of its loss, and its calls of modules."""
+"""What one run of a step did: the operations that may be part of its loss, its calls of modules, and what it logged."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from lfp_lightning.core.internals import unrecorded
 from lfp_lightning.core.structures import fresh, tensors_in
 from lfp_lightning.core.write_guard import WriteGuard
-from lfp_lightning.observing.declaring import Link
+from lfp_lightning.observing.tape import Function, Tape
 
-Node = Any  # of the autograd graph
-Site = tuple[str, int, int]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 
-DISTANCES = {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.gaussian_nll_loss}
-LINKS: dict[Callable, Link] = {
-    F.binary_cross_entropy: "identity",
-    F.binary_cross_entropy_with_logits: "sigmoid",
-    F.cross_entropy: "softmax",
-    F.kl_div: "softmax",
-    F.nll_loss: "softmax",
-}
-_SIGNS = {"add": -1, "radd": -1, "sub": 1, "rsub": 1, "subtract": 1}  # of the constant operand, as a target
-_SIZES = {"square", "abs", "absolute", "norm", "linalg_norm", "linalg_vector_norm"}
-_RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "squeeze", "unsqueeze", "contiguous"}
-_RESHAPES |= {"float", "double", "to", "clone"}
-_LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "embedding"}
-_MACHINERY = ("torch.", "lfp_lightning.observing", "lfp_lightning.measure", "lfp_lightning.callbacks")
-_INTERESTING = {*_SIGNS, *_SIZES, *_RESHAPES, *_LAYERS, "pow", "mul", "getitem", "grad", "backward"}
+# What lies below one of these is the network, and not its loss.
+_CONVOLUTIONS = {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
+_LAYERS = {"linear", "addmm", "embedding", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_LAYERS |= {f"{kind}_norm" for kind in ("batch", "layer", "group", "instance")} | _CONVOLUTIONS
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "real", "imag", "data")}
+_METADATA = {"size", "dim", "numel", "len", "item", "is_floating_point", "is_complex", "set", "requires_grad_"}
 
 
 class EndOfStep(BaseException):
     """Ends a replay early. It is no Exception, so that a step's own ``except`` lets it through."""
 
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: object = None) -> None:
         self.value = value
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """One that may compare a prediction with a target.
-
-    Attributes:
-        kind: One of torch's losses, a sum or difference of equal sizes, or a measure of size such as a square.
-        operands: The prediction and the target, in either order for a difference; one tensor for a size.
-        site: Where in the source it was called, which tells it from the others in any later step.
-        sign: For a difference, what turns its constant operand into the target.
-    """
-
-    kind: Literal["loss", "difference", "size"]
-    function: Callable
-    operands: tuple[Tensor, ...]
-    result: Tensor
-    site: Site
-    order: int
-    sign: int = 1
 
 
 @dataclass(eq=False)
@@ -67,32 +36,33 @@ class Call:
     """One call of a module that has trainable weights.
 
     Attributes:
-        arguments: ``(args, kwargs)`` as they were before the call; None for a call inside another.
+        arguments: ``(args, kwargs)`` as they were before the call; empty for a call inside another.
         inputs: The tensors that were really passed.
         span: The orders of the operations that were noted during the call.
         inner: The calls that it made.
     """
 
     name: str
-    arguments: Any
+    arguments: Arguments
     inputs: list[Tensor]
     span: range
-    output: Any = None
+    output: object = None
     inner: list["Call"] = field(default_factory=list)
 
 
-def call_site() -> Site:
-    """The instruction, outside torch and this package's modes, that called the present operation."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith(_MACHINERY):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+class Log(dict[str, object]):
+    """What a step passes to ``log`` and ``log_dict``."""
 
+    def listen_to(self, model: nn.Module) -> None:
+        """Stand in for those methods of a LightningModule. The rehearsal that this is called in undoes it."""
+        if hasattr(model, "log_dict"):
+            vars(model).update(log=self.log, log_dict=self.log_dict)
 
-def loss_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of one of torch's losses, with its input and target given by position."""
-    named = [kwargs[name] for name in ("input", "target") if name in kwargs]
-    return [*args, *named], {name: value for name, value in kwargs.items() if name not in ("input", "target")}
+    def log(self, name: str, value: object, *_: object, **__: object) -> None:
+        self[name] = value
+
+    def log_dict(self, dictionary: Mapping[str, object], *_: object, **__: object) -> None:
+        self.update(dictionary.items())
 
 
 class StepGuard(WriteGuard):
@@ -102,31 +72,29 @@ class StepGuard(WriteGuard):
         super().__init__()
         self._is_manual = not getattr(model, "automatic_optimization", True)
 
-    def run(self, func: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if self._is_manual and func in (Tensor.backward, torch.autograd.backward):
             raise EndOfStep(tensors_in(args)[0])
         return func(*args, **kwargs)
 
 
 class Recorder(StepGuard):
-    """Notes operations by the graph node of their result.
+    """Notes what a step does.
 
     Attributes:
-        operations: Those that may be a term of the loss.
-        reshapes: For a reshape or a choice of rows, its source and its index, if it has one.
-        layers: The outputs of weighted layers. What lies below one is the network, and not its loss.
+        tape: The operations that follow the network's last layers.
         calls: The outermost calls of modules, in order.
-        outputs: What any recorded module returned.
+        outputs: The graph nodes of what any recorded module returned.
+        logged: What the step passed to ``log`` and ``log_dict``.
         differentiates: Whether the step took a derivative itself, as a PINN does.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, owners: bool = False) -> None:
         super().__init__(model)
-        self.operations: dict[Node, Operation] = {}
-        self.reshapes: dict[Node, tuple[Tensor, Tensor | None]] = {}
-        self.layers: set[Node] = set()
+        self.tape = Tape(owners=owners)
         self.calls: list[Call] = []
-        self.outputs: set[Node] = set()
+        self.outputs: set[Node | None] = set()
+        self.logged = Log()
         self.differentiates = False
         self._open: list[Call] = []
 
@@ -135,54 +103,47 @@ class Recorder(StepGuard):
         for name, module in modules:
             vars(module)["forward"] = partial(self._call, name, module.forward)
 
-    def _call(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, forward: Function, /, *args: object, **kwargs: object) -> object:
         with unrecorded():
             inputs = tensors_in((args, kwargs))
-        first = len(self.operations)
-        call = Call(name, None if self._open else fresh((args, kwargs)), inputs, range(first, sys.maxsize))
+        arguments = ((), {}) if self._open else fresh((args, kwargs))
+        call = Call(name, arguments, inputs, range(self.tape.count, sys.maxsize))
         (self._open[-1].inner if self._open else self.calls).append(call)
         self._open.append(call)
         try:
             call.output = forward(*args, **kwargs)
         finally:
             self._open.pop()
-        call.span = range(first, len(self.operations))
+        call.span = range(call.span.start, self.tape.count)
         with unrecorded():
             self.outputs.update(tensor.grad_fn for tensor in tensors_in(call.output))
         return call.output
 
-    def run(self, func: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        if func in _VIEWS:
+            return self.tape.run("transpose", func, args, {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def run(self, func: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
         name = getattr(func, "__name__", "")
         name = name[2:-2] if name[:2] == "__" else name
-        if func in DISTANCES or func in LINKS:
-            (prediction, target, *rest), kwargs = loss_operands(args, kwargs)
-            # Through a view of its own, the gradient of this term can be told from that of any other.
-            alias = prediction.view_as(prediction)
-            self.reshapes[alias.grad_fn] = (prediction, None)
-            result = func(alias, target, *rest, **kwargs)
-            return self._noted(Operation("loss", func, (alias, target), result, call_site(), len(self.operations)))
-        if name not in _INTERESTING:
+        if name in _METADATA or name.endswith("_like") or name.startswith("new_"):
             return func(*args, **kwargs)
-        self.differentiates |= name in ("grad", "backward") and not (name == "backward" and self._is_manual)
-        result = super().run(func, args, kwargs)
-        if not (isinstance(result, Tensor) and args and result.grad_fn is not None):
-            return result
-        first, second = args[0], args[1] if len(args) > 1 else None
-        if name in _LAYERS:
-            self.layers.add(result.grad_fn)
-        elif name in _RESHAPES or name == "getitem":
-            if result is not first and (name != "getitem" or isinstance(second, Tensor)):
-                self.reshapes[result.grad_fn] = (first, second if name == "getitem" else None)
-        elif name in _SIGNS:
-            pair = isinstance(first, Tensor) and isinstance(second, Tensor) and not kwargs
-            if pair and first.numel() == args[1].numel() == result.numel() and result.ndim:
-                order, sign = len(self.operations), _SIGNS[name]
-                self._noted(Operation("difference", func, (first, args[1]), result, call_site(), order, sign))
-        elif name in _SIZES or second is first or (name == "pow" and type(second) in (int, float) and second in (2, 4)):
-            self._noted(Operation("size", func, (first,), result, call_site(), len(self.operations)))
-        return result
+        if name in ("grad", "backward"):
+            self.differentiates |= name == "grad" or not self._is_manual
+            return super().run(func, args, kwargs)
+        if name in _LAYERS and not (name in _CONVOLUTIONS and _is_filter(args, kwargs)):
+            with unrecorded():
+                for tensor in args[:2]:
+                    if isinstance(tensor, Tensor):
+                        self.tape.forget(tensor)
+            return func(*args, **kwargs)
+        return self.tape.run(name, func, args, kwargs)
 
-    def _noted(self, operation: Operation) -> Tensor:
-        if operation.result.grad_fn is not None:
-            self.operations[operation.result.grad_fn] = operation
-        return operation.result
+
+def _is_filter(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether a convolution's kernel is fixed, as a structural similarity's window is."""
+    kernel = args[1] if len(args) > 1 else kwargs.get("weight")
+    return isinstance(kernel, Tensor) and not isinstance(kernel, nn.Parameter) and not kernel.requires_grad

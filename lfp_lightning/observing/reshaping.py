@@ -6,27 +6,33 @@ import torch
 from torch import Tensor
 
 from lfp_lightning.core.structures import plain
-from lfp_lightning.observing.checking import Verdict
-from lfp_lightning.observing.finding import Candidate
-from lfp_lightning.observing.recording import Operation, Recorder
+from lfp_lightning.observing.recording import Recorder
+from lfp_lightning.observing.tape import RESHAPES, Value
 from lfp_lightning.observing.term import Term
 
 
-def restored(candidate: Candidate, verdict: Verdict, recorder: Recorder) -> Term:
-    """The term with the verdict's mask and link, in the shape that the prediction had before the loss flattened it."""
-    term = replace(candidate.term, link=verdict.link, class_axis=verdict.class_axis)
-    if verdict.mask is not None and verdict.mask.shape == term.target.shape:
-        term = replace(term, mask=verdict.mask.to(term.target.device))
-    best, node = term, candidate.node
-    while isinstance(candidate.origin, Operation) and node in recorder.reshapes and node not in recorder.outputs:
-        source, index = recorder.reshapes[node]
-        node = source.grad_fn
-        if (earlier := _before(term, plain(source), index)) is None:
+def restored(term: Term, value: Value, recorder: Recorder) -> Term:
+    """The term in the shape that its prediction, which is ``value``, had before the loss flattened it or chose rows."""
+    best = term
+    while value.tensor.grad_fn not in recorder.outputs:
+        if (index := _rows_chosen(value)) is None and value.name not in RESHAPES:
+            break
+        is_own = index is None or term.prediction.data_ptr() == value.tensor.data_ptr()
+        value = value.operands[0]
+        if not is_own or (earlier := _before(term, plain(value.tensor), index)) is None:
             break
         term = earlier
         if index is not None or _axes(term.prediction) > _axes(best.prediction):
             best = term
     return best
+
+
+def _rows_chosen(value: Value) -> Tensor | None:
+    """The index by which ``value`` was taken, unless it takes a row twice, which must then count twice."""
+    if value.operation is None or value.name != "getitem" or not isinstance(chosen := value.operation.args[1], Value):
+        return None
+    index = plain(chosen.tensor)
+    return index if index.dtype == torch.bool or 1 < len(index.unique()) == index.numel() else None
 
 
 def _axes(tensor: Tensor) -> int:

@@ -12,6 +12,7 @@ from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.observing.declaring import Link
 
 MOST_CLASSES = 1024
+_NO_CLASS = -10_000  # the logit of a class that a batch lacks, as a smaller batch of contrasted pairs does
 # Values are compared in float64: 1 GB at this many.
 _MOST_VALUES = 1 << 27
 
@@ -21,7 +22,8 @@ class Term:
     """What one part of a loss compares.
 
     Attributes:
-        name: ``"loss"`` for an only term, otherwise ``"term 1"`` and so on, or the name that ``observe`` was given.
+        name: The one that ``observe`` was given, or ``"loss"`` for an only term. Otherwise the one under which the step
+            logs or returns it, that of its loss module, or ``"term 1"`` and so on.
         prediction: (n, ...), in the shape that it had before the loss flattened it.
         target: The same shape, with zeros for a residual; or class labels, which lack the axis of the classes.
         mask: Shaped like ``target``, and True where an element counts. None if all do.
@@ -116,7 +118,7 @@ def join(terms: Sequence[Term]) -> Term:
     mask = _padded(masks)
     joined = replace(
         first,
-        prediction=_padded([term.prediction for term in terms]),
+        prediction=_padded([term.prediction for term in terms], _NO_CLASS if first.link == "softmax" else 0),
         target=_padded([term.target for term in terms]),
         mask=mask,
         inputs=_padded(inputs) if len(inputs) == len(terms) else None,
@@ -126,11 +128,11 @@ def join(terms: Sequence[Term]) -> Term:
     return replace(joined, mask=None) if mask[counting].all() else joined
 
 
-def _padded(parts: Sequence[Tensor]) -> Tensor:
+def _padded(parts: Sequence[Tensor], value: int = 0) -> Tensor:
     shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
     margins = [[n for a, b in zip(p.shape[:0:-1], shape[::-1], strict=True) for n in (0, b - a)] for p in parts]
     return torch.cat(
-        [F.pad(part, margin) if any(margin) else part for part, margin in zip(parts, margins, strict=True)]
+        [F.pad(part, margin, value=value) if any(margin) else part for part, margin in zip(parts, margins, strict=True)]
     )
 
 

@@ -13,10 +13,11 @@ from lfp_lightning.watching.loop import Loop
 
 
 @contextmanager
-def guarded(loop: Loop, weights: Mapping[str, Tensor] | None = None) -> Iterator[None]:
+def guarded(loop: Loop, weights: Mapping[str, Tensor] | None = None, seed: int | None = 0) -> Iterator[None]:
     """Eval mode, no gradients, full precision, eager code and fixed seeds; an error is raised on every rank.
 
-    ``weights`` are parameters and buffers, by name, that the model has for as long as this lasts.
+    ``weights`` are parameters and buffers, by name, that the model has for as long as this lasts. With no ``seed``,
+    the random numbers are those that the run is about to draw.
     """
     model, device = loop.model, device_of(loop.model)
     with (
@@ -27,7 +28,7 @@ def guarded(loop: Loop, weights: Mapping[str, Tensor] | None = None) -> Iterator
         loop.ranks.together(),
         loop.lending(),
         untouched(model) as snapshot,
-        borrowed_randomness(0, device, snapshot.generators),
+        borrowed_randomness(seed, device, snapshot.generators),
     ):
         for name, tensor in (*model.named_parameters(), *model.named_buffers()) if weights else ():
             if weights and name in weights and weights[name].shape == tensor.shape:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.observing.held_out import NotHeldOutError
 from lfp_lightning.record import Cause
 from lfp_lightning.watching.loop import Loop
 from lfp_lightning.watching.plugin import Plugin
@@ -42,7 +43,8 @@ class Failures:
     def record(self, error: Exception, what: str, *, for_good: bool = False, at_start: bool = False) -> None:
         record, step, message, cause = self._diagnostic.record, self._loop.step, describe(error), cause_of(error)
         record.failures.append({"step": step, "epoch": self.epochs, "error": message, "cause": cause.value})
-        if self._diagnostic.options.strict or (at_start and self.stops_the_start(error)):
+        is_no_fault = isinstance(error, NotHeldOutError)  # Some libraries serve a validation loader in every run.
+        if not is_no_fault and (self._diagnostic.options.strict or (at_start and self.stops_the_start(error))):
             self.stood_down |= for_good
             raise error
         if cause is Cause.NOT_APPLICABLE or for_good:

@@ -1,15 +1,15 @@
 """One diagnostic's part in a watched run: its set-up, its readings, and how far it has come."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TypedDict, cast
 
 from torch import Tensor
 
-from lfp_lightning.core.errors import UsageError
+from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.structures import tensors_in
-from lfp_lightning.observing.observation import ProbeChanged
+from lfp_lightning.observing.observation import Observation, ProbeChanged
 from lfp_lightning.record import Reading, State
 from lfp_lightning.watching.budget import Budget
 from lfp_lightning.watching.failures import Failures
@@ -136,12 +136,12 @@ class Member:
         passed = all(not entries or entries[-1]["step"] != tried.step for entries in (record.history, record.failures))
         return occasion.is_last and not tried.is_last and passed
 
-    def needs_a_reading(self) -> bool:
+    def needs_a_reading(self, step: int) -> bool:
         """Whether one that is due now is taken whatever the clock says."""
         if self.diagnostic.options.budget is None:
             return True
         marks = [*self.fixed_steps, *self.budget.marks(self.diagnostic.fewest_readings, self.last_needed)]
-        return any(self.last_needed < mark <= self.loop.step for mark in marks)
+        return any(self.last_needed < mark <= step for mark in marks)
 
     def set_up(self, given: object) -> None:
         """Fix the probe, which is ``given`` or else a sample of the run's data, and let the diagnostic prepare."""
@@ -181,7 +181,30 @@ class Member:
             diagnostic.note(note)
         diagnostic.record.context.update({"probe_source": probe.source, "probe_size": len(probe.x)})
         if not (again and diagnostic.follows_steps):  # whose state must not start again
-            diagnostic.prepare(self.loop.model, probe)
+            with self._as_trained(probe):
+                diagnostic.prepare(self.loop.model, probe)
+
+    def _as_trained(self, probe: Probe) -> AbstractContextManager[None]:
+        """The mode for a diagnostic that calls the network itself. A replay sets its own, and the twin keeps its."""
+        if probe.observation is None or self.diagnostic.informs_verdict or self.diagnostic.follows_steps:
+            return nullcontext()
+        return probe.observation.row_by_row(self.loop.model)
+
+    @property
+    def observation(self) -> Observation | None:
+        """That of its probe, if its readings are of a replayed step's loss and a verdict rests on them."""
+        is_judged = self.sight is not None and self.diagnostic.informs_verdict and not self.failures.stood_down
+        return self.sight.probe.observation if self.sight and is_judged and self.source != "given" else None
+
+    def overrule(self, objection: str, agreed: int | None) -> None:
+        """Withhold what was read since the run last bore a replay out, at step ``agreed``, and read no more."""
+        history = self.diagnostic.record.history
+        history[:] = [reading for reading in history if agreed is not None and reading["step"] <= agreed]
+        error = NotApplicableError(
+            f"{objection}, so it does not compute what the run does, and its readings are withheld. The step may use "
+            "something that changes outside the module. Pass probe=(x, y) and forward=, which need no step."
+        )
+        self.failures.record(error, "A replay was not borne out")
 
     def _compare_with(self, stored: StoredProbe, probe: Probe) -> None:
         now = {"checksum": _size(probe.x.flatten()[::97]), "inputs": _size(probe.x), "targets": _size(probe.y)}
@@ -223,6 +246,10 @@ class Member:
                 "of those that the step made at the time."
             )
             self._prepare(sight.probe)
+        with self._as_trained(sight.probe):
+            return self._call_measure(sight)
+
+    def _call_measure(self, sight: Sight) -> Mapping[str, object] | None:
         if type(self.diagnostic).measure.__module__.startswith("lfp_lightning."):
             return self.diagnostic.measure(self.loop.model, sight.probe)
         try:  # A subclass may change the weights before it calls a built-in's method, so it shares no look at them.

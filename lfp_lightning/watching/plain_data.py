@@ -1,10 +1,10 @@
 """From whatever a plain loop trains on to a loader that can be sampled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lfp_lightning.core import internals
 from lfp_lightning.core.calling import ROWS_PER_CALL
@@ -26,7 +26,7 @@ def as_loader(split: str, data: object, batch_size: int | None) -> DataLoader | 
     if data is None or isinstance(data, DataLoader):
         return data
     if isinstance(data, Dataset):
-        return DataLoader(data, batch_size or ROWS_PER_CALL)
+        return DataLoader(data, batch_size or ROWS_PER_CALL, sampler=_any_order(data))
     parts = [*data.values()] if isinstance(data, Mapping) else data if isinstance(data, tuple | list) else [data]
     if not parts or not (isinstance(data, Mapping | tuple | list) or _is_array(data)):
         raise UsageError(
@@ -38,7 +38,14 @@ def as_loader(split: str, data: object, batch_size: int | None) -> DataLoader | 
     rows = _Rows(data, [torch.as_tensor(part) for part in parts])
     if len({tensor.shape[:1] for tensor in rows.parts}) > 1 or not rows.parts[0].ndim:
         return of_batches([rows.shaped(rows.parts)])  # such as a PINN's interior and boundary points
-    return DataLoader(rows, batch_size or min(len(rows), _MOST_ROWS) or 1, collate_fn=_unchanged)
+    return DataLoader(
+        rows, batch_size or min(len(rows), _MOST_ROWS) or 1, sampler=_any_order(rows), collate_fn=_unchanged
+    )
+
+
+def _any_order(data: Dataset) -> range | None:
+    """A sampler that does not claim, as a sequential one would, to know the order of the loop's own batches."""
+    return range(len(data)) if isinstance(data, Sized) and not isinstance(data, IterableDataset) else None
 
 
 def of_batches(batches: Sequence[object]) -> DataLoader:

@@ -2,12 +2,17 @@
 
 import math
 import sys
+from contextlib import suppress
+from dataclasses import replace
 
 from lfp_lightning.core.batches import batch_size_of, count_items, is_stream, join_batches, sample_batches
 from lfp_lightning.core.calling import device_of
 from lfp_lightning.core.errors import NotApplicableError, UsageError
 from lfp_lightning.core.structures import fresh, map_tensors
+from lfp_lightning.observing.held_out import NotHeldOutError, observe_held_out
+from lfp_lightning.observing.modes import Mode, trained_mode
 from lfp_lightning.observing.observation import Observation
+from lfp_lightning.observing.script import Script
 from lfp_lightning.watching.budget import Budget
 from lfp_lightning.watching.loop import Loop
 from lfp_lightning.watching.options import Options
@@ -33,6 +38,7 @@ class RunData:
 
     Attributes:
         first_batch: The batch that this rank is about to train on when ``prepare`` is called.
+        running: The mode that the module trains in.
         served: By split, the batches that were kept.
         leading: The probes of the verdict, by their source and the ``probe_size`` that was asked for.
         budget: While a diagnostic that has one chooses its probe, the run's.
@@ -50,7 +56,10 @@ class RunData:
         self._single_batches: dict[int, object] = {}
         self._fewest_items = sys.maxsize
         self._wanted: dict[str, int] = {}
+        self._script: Script | None = None
+        self._training: Observation | None = None
         self.first_batch: object = None
+        self.running = Mode()
         self.served: dict[str, list[object]] = {"train": [], "val": []}
         self.leading: dict[tuple[str, int | None], Probe] = {}
         self.budget: Budget | None = None
@@ -189,11 +198,41 @@ class RunData:
 
     def _probe_of(self, batches: list[object], size: int | None, source: str, paired: bool) -> Probe:
         if not paired:
-            return observed_probe(Observation(self._loop.model, batches), size, source)
+            return observed_probe(self._observe(batches, source), size, source)
         try:
             return Probe(*join_batches(batches, size, self._options.unpack), source)
         except NotApplicableError as error:
             raise (UsageError if self._options.unpack else NotApplicableError)(str(error)) from error
+
+    def _observe(self, batches: list[object], source: str) -> Observation:
+        model = self._loop.model
+        if source == "val":
+            if self._training is None and self.first_batch is not None:
+                with suppress(NotApplicableError):
+                    self._observe([self.first_batch], "train")
+            return observe_held_out(model, batches, self._training)
+        self._script = self._script or Script(trained_mode(model, batches[0], self.running))
+        observation = Observation(model, batches, self._script)
+        if source == "train" and (self._training is None or observation.rows > self._training.rows):
+            self._training = observation
+        return observation
+
+    @property
+    def mode(self) -> Mode:
+        """That in which the training data is read."""
+        return Mode() if self._script is None else self._script.mode
+
+    def follow_the_mode(self) -> None:
+        """Observe the training probes again if eval mode has come to differ from training in another way."""
+        if self._script is None or self._training is None:
+            return
+        with self._loop.precision():
+            mode = trained_mode(self._loop.model, self._training.batches[0], self.running)
+        if (mode := self._loop.ranks.from_first(mode)) != self._script.mode:
+            before, self._script = self._script, replace(self._script, mode=mode)
+            for _, sight in self._sights.values():
+                if sight.probe.observation is not None and sight.probe.observation.script is before:
+                    sight.observe_again(self._script)
 
     def _small_probe(self, split: str) -> Probe:
         """That of a single batch, which shows how many points an item gives and how large they are."""
@@ -205,8 +244,8 @@ class RunData:
                 paired = user_pairs_points(self._loop.model, self._options, batches[0])
                 probe = self._probe_of(batches, None, split, paired)
                 self._small_probes[split] = probe, min(items, self._items(split))
-            except NotApplicableError:
-                if not self._is_indexed(split):
+            except NotApplicableError as error:
+                if not self._is_indexed(split) or isinstance(error, NotHeldOutError):
                     raise
                 self._by_index[split] = False
         return self._small_probes[split][0]
@@ -237,7 +276,9 @@ class RunData:
         drawn: list[object] | str = []
         if ranks.rank == 0:
             try:
-                drawn = sample_batches(self._loader(split), items, whole=whole)
+                # BatchNorm would give a batch of neighbours, such as those of one class, statistics of its own.
+                mixed = split == "train" and bool(self.running.normalising)
+                drawn = sample_batches(self._loader(split), items, whole=whole, mixed=mixed)
             except Exception as error:  # It may work in a loader's worker alone. Every rank must hear of that.
                 drawn = f"{type(error).__name__}: {error}"
         if isinstance(drawn := ranks.from_first(drawn), str):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from lfp_lightning.observing.observation import Look, Observation
+from lfp_lightning.observing.script import Script
 from lfp_lightning.watching.caller import Caller
 from lfp_lightning.watching.errors import Axes, ProbeErrors, Start
 from lfp_lightning.watching.loop import Loop
@@ -73,10 +74,10 @@ class Sight:
             self._starts[since] = self._errors[key].starts
         return self._errors[key]
 
-    def observe_again(self) -> None:
-        """Take the probe from what the step makes of its batches now."""
+    def observe_again(self, script: Script | None = None) -> None:
+        """Take the probe from what the step makes of its batches now, by another ``script`` if one is given."""
         probe = self.probe
         assert probe.observation is not None
         with self._loop.precision():
-            observation = Observation(self._loop.model, probe.observation.batches)
+            observation = Observation(self._loop.model, probe.observation.batches, script or probe.observation.script)
         self._use(observed_probe(observation, len(probe.x), probe.source))

@@ -16,6 +16,7 @@ from lfp_lightning.watching.loop import Loop
 from lfp_lightning.watching.member import Member, Occasion, Progress
 from lfp_lightning.watching.plugin import Plugin
 from lfp_lightning.watching.reader import Reader
+from lfp_lightning.watching.review import Review
 from lfp_lightning.watching.schedule import Schedule
 from lfp_lightning.watching.starter import Starter
 
@@ -35,6 +36,7 @@ class Watch:
     Attributes:
         epoch: Likewise; the adapter keeps it up.
         members: The diagnostics, in the order in which they joined.
+        review: The checks of their replays against the run, which the adapter also feeds.
         reader: What their readings share.
     """
 
@@ -44,6 +46,7 @@ class Watch:
         self.reader = Reader(loop, self._budget)
         self._starter = Starter(self.reader)
         self.members: list[Member] = []
+        self.review = Review(loop, self.members, self._budget)
         self._begun, self._previous_step = False, loop.step
 
     # Starting
@@ -69,6 +72,7 @@ class Watch:
         if self._begun or has_lazy_layers(self.loop.model):
             return
         self._begun, self._previous_step = True, self.loop.step
+        self.review.note_the_mode()
         for member in self.members:
             member.data.first_batch, member.failures.epochs = batch, self.epoch
             member.occasion = Occasion(self.loop.step, self.epoch)
@@ -99,6 +103,7 @@ class Watch:
             data.serve("val", batch, every=not self._begun)
 
     def after_validation(self) -> None:
+        self.review.settle("val")
         self.after_step(wanted={member.name for member in self._starter.waiting if member.source == "val"})
 
     def next_step(self, steps_an_epoch: int) -> float:
@@ -107,6 +112,14 @@ class Watch:
         periods = [steps_an_epoch * epochs for one in active if (epochs := one.schedule.every_n_epochs)]
         steps = [one.schedule.next_after(step) for one in active] + [step - step % one + one for one in periods]
         return min(steps, default=math.inf) if self._begun else step + 1
+
+    def will_read(self, *, ends_epoch: bool) -> bool:
+        """Whether the step under way has had the first reading, or is sure to end with one that a verdict rests on."""
+        step, epoch = self.loop.step, self.epoch + 1 if ends_epoch else None
+        judged = [member for member in self.members if member.observation]
+        if any(not member.resumed and member.first_step == step for member in judged):
+            return True
+        return any(one.schedule.due(step, step + 1, epoch) and one.needs_a_reading(step + 1) for one in judged)
 
     def after_step(self, *, ends_epoch: bool = False, is_last: bool = False, wanted: Collection[str] = ()) -> None:
         """Take the readings that are due, and those of the diagnostics that are ``wanted`` by name."""
@@ -119,7 +132,7 @@ class Watch:
             is_due = member.schedule.due(previous, step, self.epoch if ends_epoch else None)
             if member.failures.stood_down or not (member.has_yet_to_read(occasion) or member in self._starter.waiting):
                 continue
-            if member.name in wanted or (is_due and member.needs_a_reading()):
+            if member.name in wanted or (is_due and member.needs_a_reading(step)):
                 due[member] = occasion
             elif is_last:
                 due[member], member.closing_step = occasion, step
@@ -135,6 +148,7 @@ class Watch:
     def _read(self, due: Mapping[Member, Occasion]) -> None:
         if any(member in self._starter.waiting for member in due):
             self._starter.start_again()
+        self.review.settle("train")
         with self.reader.at_one_step():
             for member in _in_order(due):
                 self.reader.check_steps(member)

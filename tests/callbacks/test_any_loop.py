@@ -1,5 +1,6 @@
 """`watch()` in loops written by hand, beside a Trainer and beside the unwatched loop."""
 
+import copy
 import os
 import warnings
 from contextlib import nullcontext
@@ -336,10 +337,11 @@ def test_a_ddp_loop_may_be_watched_on_every_rank_or_on_the_first_alone():
     torch.multiprocessing.start_processes(on_a_rank, arguments, nprocs=2, start_method="fork")
     net = network().insert(1, nn.BatchNorm1d(24)).eval()
     net.load_state_dict(torch.load("0-0.pt")[0])
+    (normalising := copy.deepcopy(net))[1].train()
     for name in ("1-0", "2-0"):
         weights, error = torch.load(f"{name}.pt")
         torch.testing.assert_close(weights, net.state_dict(), rtol=0, atol=0)
         assert error == pytest.approx(
-            ((net(X) - target(X)).norm() / (target(X) - target(X).mean()).norm()).item(), 1e-5
+            ((normalising(X) - target(X)).norm() / (target(X) - target(X).mean()).norm()).item(), 1e-5
         )
     assert sorted(path.name for path in Path().glob("*.html")) == ["1-0.html", "2-0.html"]

@@ -78,7 +78,7 @@ def test_fewer_probe_points_than_ranks():
 
 
 def test_readings_use_the_first_ranks_buffers():
-    spectrum, prediction = FrequencySpectrum(strict=True), LFPPrediction(strict=True)
+    spectrum, prediction = (make(strict=True, probe=subject_data()) for make in (FrequencySpectrum, LFPPrediction))
     model = fit([spectrum, prediction], **on(2))  # Lightning brings back rank 0's weights and buffers
     for diagnostic, key in ((spectrum, "low_error"), (prediction, "gap")):
         assert diagnostic.history[-1][key] == pytest.approx(diagnostic.read(model, subject_data())[key], rel=1e-5)

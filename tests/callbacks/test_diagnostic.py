@@ -113,7 +113,7 @@ def test_diagnostics_can_be_pickled_after_a_run():
     [({}, {}), ({"check_val_every_n_epoch": 2}, {}), ({"val_check_interval": 2}, {}), ({}, {"every_n_train_steps": 2})],
 )
 def test_a_monitor_sees_the_value_of_the_weights_it_saves(settings, saving):
-    spectrum = FrequencySpectrum(schedule=[])
+    spectrum = FrequencySpectrum(schedule=[], split="val")
     saver = ModelCheckpoint(".", monitor="spectrum/low_error", save_top_k=-1, **saving)
     callbacks = [EarlyStopping("spectrum/low_error", patience=99), spectrum, saver]
     fit(callbacks, Validated, val=loader, enable_checkpointing=True, max_epochs=4, **settings)

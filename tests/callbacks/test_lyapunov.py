@@ -49,6 +49,7 @@ def blocks():
 
 def test_a_module_with_no_forward_and_no_labels_is_read_and_not_changed():
     watched, x, callback = NoForward(blocks()), inputs(8, 3), LyapunovExponents(k=2, strict=True)
+    watched.net[1].eval()  # A frozen BatchNorm keeps its running statistics.
     unwatched, initial = copy.deepcopy(watched), copy.deepcopy(watched.net)
     for model, callbacks in ((unwatched, []), (watched, [callback])):
         torch.manual_seed(1)

@@ -93,15 +93,14 @@ def test_masks_and_variable_lengths():
 
 class ByHand(Plain):
     def training_step(self, batch, batch_idx):
-        logits = self(batch[0])
-        return (F.softplus(logits) - batch[1] * logits).mean()
+        return (1 - (2 * batch[1] - 1) * self(batch[0])).relu().mean()
 
 
 class Declared(Plain):
     def training_step(self, batch, batch_idx):
         logits = self(batch[0])
-        lfp_lightning.observe(logits, batch[1], inputs=batch[0])
-        return (F.softplus(logits) - batch[1] * logits).mean()
+        lfp_lightning.observe(logits, batch[1], inputs=batch[0], link="sigmoid")
+        return (1 - (2 * batch[1] - 1) * logits).relu().mean()
 
 
 def stands_down(diagnostic, cause, **settings):
@@ -114,7 +113,7 @@ def stands_down(diagnostic, cause, **settings):
 
 
 @pytest.mark.parametrize("options", [{}, {"probe": (X, LABELS)}])
-def test_a_hand_written_cross_entropy_is_declined_and_the_remedy_works(options):
+def test_a_hinge_is_declined_and_the_remedy_works(options):
     stands_down(FrequencySpectrum(**options), "lfp_lightning.observe(", module=ByHand, train=batches(y=LABELS))
     model = fit([error := Error(**options)], Declared, batches(y=LABELS))
     assert error.history[-1]["error"] == pytest.approx((model(X).sigmoid() - LABELS).norm().item(), rel=1e-5)

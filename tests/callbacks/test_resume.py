@@ -98,7 +98,7 @@ def test_state_grows_in_proportion_to_the_readings():
 
 @pytest.mark.parametrize("how", ["resume", "second fit"])
 def test_other_data_gets_a_new_probe_and_a_note(how):
-    spectrum, other = FrequencySpectrum(), partial(loader, data_seed=5)
+    spectrum, other = FrequencySpectrum(), partial(loader, batch_size=47, data_seed=5)
     model = fit([spectrum], max_epochs=1)
     model.trainer.save_checkpoint("run.ckpt")
     with pytest.warns(UserWarning, match="another probe"):
@@ -107,7 +107,8 @@ def test_other_data_gets_a_new_probe_and_a_note(how):
         else:
             model.trainer.fit_loop.max_epochs, model.trainer.fit_loop._combined_loader = 2, None
             model.trainer.fit(model, other())
-    assert steps_of(spectrum) == [0, 3, 6]
+    assert steps_of(spectrum) == [0, 3, 4]
+    model.net[1].running_mean = model.net[1].running_var = None  # Training data is read with its own statistics.
     assert spectrum.history[-1]["low_error"] == pytest.approx(
         spectrum.read(model, other().dataset.tensors)["low_error"]
     )
@@ -135,7 +136,7 @@ def test_joining_a_run_halfway_linearises_there():
 
 @pytest.mark.parametrize("module", MODULES.values(), ids=MODULES)
 def test_prediction_from_a_checkpoint(module):
-    trained, loaded = LFPPrediction(), LFPPrediction()
+    trained, loaded = LFPPrediction(probe=(X, Y)), LFPPrediction()
     model = run([trained], module=module)
     model.trainer.save_checkpoint("run.ckpt")
     loaded.load_state_dict(torch.load("run.ckpt")["callbacks"][trained.state_key])

@@ -145,9 +145,8 @@ def test_shifted_and_flattened_sequences_get_their_shape_back():
 
 
 UNREADABLE = {
-    "cross-entropy by hand": lambda net, x: (F.softplus(f := net(x)) - BITS * f).mean(),
-    "the same above a skip": lambda net, x: -(net(x) + Y).log_softmax(1).gather(1, LABELS[:, None]).mean(),
-    "a cosine by hand": lambda net, x: -((f := net(x)) / f.norm(dim=1, keepdim=True) * Y).sum(),
+    "a reward": lambda net, x: -(net(x).sigmoid() * BITS).sum(),
+    "a critic": lambda net, x: net(x).mean() - net(x + 1).mean(),
     "a hinge": lambda net, x: (1 - (2 * BITS - 1) * net(x)).relu().mean(),
     "an adversary": lambda net, x: -F.mse_loss(net(x), Y) - F.cross_entropy(net(x), LABELS),
 }

@@ -2,13 +2,16 @@
 
 import multiprocessing
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.util import Finalize
 
 import pytorch_lightning as pl
+from torch import Tensor
 
 from lfp_lightning.callbacks.keeper import Keeper
 from lfp_lightning.callbacks.lightning.compatibility import callbacks_of
 from lfp_lightning.callbacks.lightning.trainer_loop import TrainerLoop
+from lfp_lightning.observing.recording import Log
 from lfp_lightning.watching.closing import INTERRUPTED, Closing
 from lfp_lightning.watching.interception import Interception
 from lfp_lightning.watching.watch import Watch
@@ -28,10 +31,12 @@ class Attachment:
         self.watch = Watch(self.loop, _closing(trainer), trainer.current_epoch)
         self._keepers: list[Keeper] = []
         self._is_in_a_batch = False
+        self._validation_log: tuple[Log, Interception] | None = None
         # A strategy's hooks come after the callbacks' and the module's, which may anneal, build or swap weights.
-        hooks: dict[str, Callable[..., None]] = {
+        hooks: dict[str, Callable[..., object]] = {
             "on_train_batch_start": self._before_batch,
             "on_train_end": self._after_training,
+            "backward": self._before_backward,
         }
         self._undo: list[Callable[[], object]] = [
             Interception(trainer.strategy, name, hook).remove for name, hook in hooks.items() if self.loop.trains
@@ -52,12 +57,27 @@ class Attachment:
         if not self.loop.is_borrowed:
             self._is_in_a_batch, self.watch.epoch = True, self._trainer.current_epoch
             self.watch.before_batch(batch, batch_idx)
+            if self.watch.review.is_due("train") and self.watch.will_read(ends_epoch=self._ends_epoch(batch_idx)):
+                self.watch.review.before_step(batch, batch_idx, self._trainer.precision_plugin.train_step_context)
+
+    def _ends_epoch(self, batch_idx: int) -> bool:
+        return self._trainer.is_last_batch or batch_idx + 1 == self._trainer.num_training_batches
+
+    def _before_backward(
+        self, backward: Callable[..., object], loss: Tensor, *args: object, **kwargs: object
+    ) -> object:
+        if (referee := self.watch.review.referee).is_listening:
+            is_divided = self.loop.model.automatic_optimization
+            referee.hear(loss.detach() * (self._trainer.accumulate_grad_batches if is_divided else 1))
+        return backward(loss, *args, **kwargs)
 
     def after_batch(self, batch_idx: int) -> None:
         """Epochs are read here, on their last batch, so that validation, monitors and checkpoints all come after."""
         if self._is_in_a_batch:
             trainer, step, self._is_in_a_batch = self._trainer, self.loop.step, False
-            ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+            ends_epoch = self._ends_epoch(batch_idx)
+            self.watch.review.referee.after_step()
+            self.watch.review.settle("train")
             self.watch.epoch += ends_epoch
             is_last = step == trainer.max_steps or self.watch.epoch == trainer.max_epochs
             wanted = self._monitored(None if ends_epoch else step)
@@ -78,9 +98,21 @@ class Attachment:
         if self.loop.trains:
             self.watch.after_step(wanted=self._monitored())
 
-    def before_held_out_batch(self, keeper: Keeper, batch: object) -> None:
-        if self._keepers[:1] == [keeper]:
-            self.watch.before_held_out_batch(batch)
+    def before_held_out_batch(self, keeper: Keeper, batch: object, batch_idx: int) -> None:
+        if self._keepers[:1] != [keeper]:
+            return
+        self.watch.before_held_out_batch(batch)
+        if (script := self.watch.review.validation_script()) is not None:
+            self.watch.review.referee.before_validation_step(script, batch, batch_idx)
+            logged = Log()
+            self._validation_log = logged, Interception(self.loop.model, "log", partial(_also_into, logged))
+            self._undo.append(self._validation_log[1].remove)
+
+    def after_held_out_batch(self, returned: object) -> None:
+        if self._validation_log is not None:
+            (logged, interception), self._validation_log = self._validation_log, None
+            interception.remove()
+            self.watch.review.referee.hear_validation(returned, logged)
 
     def after_validation(self) -> None:
         """Evaluation on its own takes one reading, here."""
@@ -112,6 +144,13 @@ class Attachment:
         self.watch.release()
         while self._keepers:
             self._keepers.pop().leave()
+
+
+def _also_into(
+    logged: Log, log: Callable[..., None], name: str, value: object, *args: object, **kwargs: object
+) -> None:
+    logged[name] = value
+    log(name, value, *args, **kwargs)
 
 
 def _closing(trainer: pl.Trainer) -> Closing:

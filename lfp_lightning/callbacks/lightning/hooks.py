@@ -76,7 +76,13 @@ class TrainerHooks(PicklableCallback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if (attachment := self._attachment) and not dataloader_idx:
-            attachment.before_held_out_batch(self._keeper, batch)
+            attachment.before_held_out_batch(self._keeper, batch, batch_idx)
+
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: object, *args: object, **kwargs: object
+    ) -> None:
+        if attachment := self._attachment:
+            attachment.after_held_out_batch(outputs)
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if attachment := self._attachment:

@@ -19,10 +19,11 @@ from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.measure.tangent.attention import with_the_runs_masks
 from lfp_lightning.measure.tangent.linearisation import Linearisation, Pass
 from lfp_lightning.observing import graph
-from lfp_lightning.observing.checking import check
-from lfp_lightning.observing.recording import Call, Operation, Site, call_site
+from lfp_lightning.observing.reading import TermReader
+from lfp_lightning.observing.recording import Call
 from lfp_lightning.observing.rehearsal import rehearsal
 from lfp_lightning.observing.replaying import Replay, replay
+from lfp_lightning.observing.tape import Operation, Site, call_site
 
 NO_TWIN = "Remove LFPPrediction to save its cost; the other diagnostics do not need a twin."
 
@@ -144,16 +145,16 @@ def _plans(model: nn.Module, run: Replay, buffers: list[str], network: str | Non
     if network is not None:
         yield make([network])
         return
-    origins = [run.candidates[key].origin for key in check(run.loss, run.candidates)]
-    operations = [origin for origin in origins if isinstance(origin, Operation)]
+    terms = [found for found in TermReader()(run) if found.operation]
+    operations = [found.operation for found in terms if found.operation]
     calls = _network_calls(recorder.calls, operations, set(graph.ancestors([run.loss.grad_fn])))  # type: ignore[union-attr]
     # In order of last use.
     networks = list(dict.fromkeys(call.name for call in reversed(calls)))[::-1]
     inside = {id(parameter) for name in networks for parameter in model.get_submodule(name).parameters()}
     # A weight outside the modules may belong to the loss, but not to a prediction or to the network's input.
-    feeding = [c.node for c in run.candidates.values() if c.origin in operations]
+    feeding = [found.source.tensor.grad_fn for found in terms]
     feeding += [tensor.grad_fn for call in calls for tensor in call.inputs]
-    if networks and all(id(node.variable) in inside for node in graph.ancestors(feeding) if graph.is_weight(node)):
+    if networks and all(id(weight) in inside for weight in graph.weights(feeding)):
         yield make(networks)
     if len(operations) == 1:
         yield make([], joins_at=partial(_is_operation, operations[0].function, operations[0].site))

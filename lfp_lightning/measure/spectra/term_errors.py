@@ -117,7 +117,10 @@ class TermErrors:
         if self._peak is not None:
             reading["psnr"] = self._psnr(prediction)
         if self.class_axis is not None:
-            reading["accuracy"] = self._accuracy(prediction.detach().cpu().view(self.target.shape), self.class_axis)
+            probabilities = prediction.detach().cpu().view(self.target.shape)
+            reading["accuracy"] = self._accuracy(probabilities, self.class_axis)
+            if len(self.bands.axes) > 1 and not math.isnan(overlap := self._overlap(probabilities, self.class_axis)):
+                reading["overlap"] = overlap
         elif 1 < len(report.output_errors) <= _MOST_OUTPUTS_APART and not self.constant:
             reading["output_error"] = self.bands.total_error(residual, per_output=True)
             reading["output_band_error"] = report.output_errors
@@ -141,9 +144,23 @@ class TermErrors:
         others = [other for other in range(known.ndim) if other != axis % known.ndim] or [0]
         return known.nanmean(others, keepdim=True).expand(known.shape)
 
-    def _accuracy(self, probabilities: Tensor, axis: int) -> float:
+    def _is_one_of_many(self, axis: int) -> bool:
+        """Whether each point has one class, and not an answer of yes or no for each output."""
         totals = self._counted(self.target.sum(axis, keepdim=True).expand(self.target.shape))
-        if self.target.shape[axis] == 1 or (totals - 1).abs().max() > 1e-3:  # one answer of yes or no for each output
+        return self.target.shape[axis] > 1 and bool((totals - 1).abs().max() <= 1e-3)
+
+    def _overlap(self, probabilities: Tensor, axis: int) -> float:
+        """The mean Dice coefficient over the pictures and the classes that they hold. Class 0 of many is background."""
+        made, wanted = probabilities > 0.5, self.target > 0.5
+        if self._is_one_of_many(axis):
+            made = torch.zeros_like(made).scatter_(axis, probabilities.argmax(axis, keepdim=True), True)
+            wanted.select(axis, 0).fill_(False)
+        made, wanted = (part if self._mask is None else part & self._mask for part in (made, wanted))
+        both, one, other = (part.sum(self.bands.axes) for part in (made & wanted, made, wanted))
+        return float((2 * both / (one + other))[other > 0].mean())
+
+    def _accuracy(self, probabilities: Tensor, axis: int) -> float:
+        if not self._is_one_of_many(axis):
             return float(self._counted((probabilities > 0.5) == (self.target > 0.5)).double().mean())
         right = probabilities.argmax(axis, keepdim=True) == self.target.argmax(axis, keepdim=True)
         return float(self._counted(right.expand(self.target.shape)).double().mean())

@@ -24,7 +24,7 @@ _LAGGING = 2.0  # an output's error over the best output's
 def unit_of(record: Spectra, term: int = 0) -> Unit | None:
     """None for readings that have no bands."""
     terms = record.context.get("terms")
-    return Unit(**terms[term]["unit"]) if terms else None
+    return Unit(**terms[term]["unit"]) if terms and "unread" not in record.context else None
 
 
 def _edges(record: Spectra, term: int = 0) -> list[float]:

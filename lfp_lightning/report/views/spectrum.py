@@ -14,7 +14,7 @@ from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level
-from lfp_lightning.report.views import bands, parts, snapshots
+from lfp_lightning.report.views import bands, loss, parts, snapshots
 from lfp_lightning.wording import capitalised, in_words, listed, on_probe, percent, when
 
 Spectra = Record[SpectrumReading]
@@ -41,6 +41,7 @@ def charts(record: Spectra) -> Iterator[Chart]:
     )
     yield from _error_heatmap(record)
     yield from bands.charts(record)
+    yield from loss.charts(record)
     threshold = _threshold(record)
     yield Chart(
         "peak_errors",
@@ -120,6 +121,7 @@ def findings(record: Spectra) -> Iterator[Finding]:
     for finding in (*_peak_findings(record), *_smooth_and_fine(record)):
         yield finding if by_peaks else replace(finding, text="")
     yield from _strongest_degree(record)
+    yield from loss.findings(record)
 
 
 def _peaks_describe(record: Spectra) -> bool:

@@ -1,0 +1,73 @@
+"""When the referee is asked about a run's replays, and what its rulings mean for the diagnostics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from lfp_lightning.observing.modes import Mode
+from lfp_lightning.observing.script import Script
+from lfp_lightning.watching.budget import Budget
+from lfp_lightning.watching.conditions import guarded
+from lfp_lightning.watching.loop import Loop
+from lfp_lightning.watching.member import Member
+from lfp_lightning.watching.referee import Precision, Referee
+
+
+class Review:
+    """Keeps a Watch's ``members`` to the run: in its mode, and with no readings that its own steps contradict."""
+
+    def __init__(self, loop: Loop, members: Sequence[Member], budget: Budget) -> None:
+        self._loop, self._members, self._budget = loop, members, budget
+        self.referee = Referee(loop)
+
+    def note_the_mode(self) -> None:
+        """Call it where the module is in the mode that it trains in."""
+        running = Mode.of(self._loop.model) if self._loop.trains else Mode()
+        for member in self._members:
+            member.data.running = running
+
+    def _judged(self, split: str) -> list[Member]:
+        """Those whose readings replay that split's step. The training step may stand in on held-out data."""
+        return [m for m in self._members if m.observation and m.observation.script.evaluates == (split == "val")]
+
+    def is_due(self, split: str) -> bool:
+        return self._loop.trains and self.referee.is_due(split) and bool(self._judged(split))
+
+    def before_step(self, batch: object, batch_idx: int, precision: Precision) -> None:
+        """Open a case on the batch that is about to be trained on."""
+        with self._forgiven("train"):
+            self.note_the_mode()
+            self.referee.before_step(batch, batch_idx, precision)
+
+    def before_unseen_step(self) -> None:
+        """Open a case on the next step of a loop that shows only its loss."""
+        observations = [member.observation for member in self._judged("train") if member.source != "val"]
+        if observations and observations[0] is not None:
+            with self._forgiven("train"):
+                self.referee.before_unseen_step(observations[0].batches)
+
+    def validation_script(self) -> Script | None:
+        """That of the held-out readings, if a real validation step is wanted to check it."""
+        observation = self._judged("val")[0].observation if self.is_due("val") else None
+        return observation.script if observation else None
+
+    def settle(self, split: str) -> None:
+        """Have the open case judged. Every rank must ask, where the host is about to wait in any case."""
+        is_open = self.referee.has_case(split) or (split == "val" and self.is_due(split))  # A rank may have no batch.
+        if not is_open or not self._judged(split):
+            return
+        ruling, agreed = None, self.referee.agreed.get(split)
+        with self._forgiven(split), guarded(self._loop):
+            ruling = self.referee.rule(split)
+            if split == "train" and ruling is not None and ruling.step and ruling.objection is None:
+                for data in dict.fromkeys(member.data for member in self._judged(split)):
+                    data.follow_the_mode()
+        for member in self._judged(split) if ruling else ():
+            if ruling and ruling.objection is not None:
+                member.overrule(ruling.objection, agreed)
+            elif ruling:
+                member.diagnostic.record.context["reproduced_until"] = ruling.step
+
+    @contextmanager
+    def _forgiven(self, split: str) -> Iterator[None]:
+        with self._judged(split)[0].failures.forgiven("Checking a replay failed"), self._budget.spending(None):
+            yield
