@@ -47,10 +47,12 @@ class Comparison:
     given: Sequence[Value] = field(default=())
     axis: int = -1
 
-    def scales(self) -> Iterator[tuple[Scale, int]]:
-        """Those that the values admit, with their axis."""
+    def scales(self, *, is_reused: bool) -> Iterator[tuple[Scale, int]]:
+        """Those that the values admit, with their axis. ``is_reused`` says that the loss takes ``varied`` twice."""
         goal, now = self.goal, plain(self.varied.tensor).detach()
         axes = [axis for axis in dict.fromkeys((goal.ndim - 1, 1)) if 0 < axis < goal.ndim and goal.shape[axis] > 1]
+        if self.form == "sum" and is_reused and self._is_squashed() and ((goal == 0) | (goal == 1)).all():
+            yield "probability", -1
         if self.form in ("sum", "size") or goal.is_complex():
             yield "real", -1
             return
@@ -62,11 +64,15 @@ class Comparison:
                 yield from (("softmax", axis) for axis in axes if goal.sum(axis).max() < 1.01)
                 # Logits may happen to lie in (0, 1) at the start, so it takes a squashing to put probabilities first.
                 scales: list[Scale] = ["sigmoid", "probability"] if now.min() >= 0 and now.max() <= 1 else ["sigmoid"]
-                is_squashed = any(value.name in _SQUASHINGS for value in below([self.varied]))
-                yield from ((scale, -1) for scale in (scales[::-1] if is_squashed else scales))
+                yield from ((scale, -1) for scale in (scales[::-1] if self._is_squashed() else scales))
             if now.min() > 0:
                 yield "positive", -1
             yield "exp", -1
+
+    def _is_squashed(self) -> bool:
+        now = plain(self.varied.tensor).detach()
+        squashes = any(value.name in _SQUASHINGS for value in below([self.varied]))
+        return squashes and not now.is_complex() and bool(now.min() >= 0 and now.max() <= 1)
 
 
 def comparisons(value: Value, recorder: Recorder) -> Iterator[Comparison]:

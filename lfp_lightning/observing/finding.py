@@ -31,7 +31,7 @@ class Recipe:
         parts: The parts of the loss that the term explains. A trial holds the others still.
         alone: Whether its part stands for the loss in trials, because its weight is zero.
         masking: What can leave an element out: nothing, a label that is ignored, or anything.
-        level: The quantile that the prediction is trained to be.
+        level: The share of the pull that comes from below the target. With ``is_quantile``, that is a quantile.
         median: Of several quantiles along one axis, that axis and the place of the middle one.
     """
 
@@ -44,6 +44,7 @@ class Recipe:
     alone: bool = False
     masking: Literal["nothing", "label", "anything"] = "anything"
     level: float = 0.5
+    is_quantile: bool = True
     median: tuple[int, int] | None = None
     key: Key = (None, 0)
 
@@ -127,12 +128,15 @@ def judged(trial: Trial, recipe: Recipe, comparison: Comparison) -> Recipe | Non
         scale: Scale = "softmax" if comparison.form == "labels" else "real"
         return replace(recipe, scale=scale, axis=comparison.axis, masking=_masking(trial, comparison))
     both_sides = comparison.form == "product" or bool((goal != goal.flatten()[0]).any())
-    for scale, axis in comparison.scales():
+    # An overlap may be written with a difference. It then uses the prediction elsewhere too.
+    is_reused = sum(comparison.varied in value.operands for value in trial.path) > 1
+    for scale, axis in comparison.scales(is_reused=is_reused):
         if trial.pulls_towards(goal, scale, axis, from_both_sides=both_sides):
             recipe = replace(recipe, scale=scale, axis=axis, masking=_masking(trial, comparison))
             if scale != "real" or goal.is_complex():
                 return recipe
-            return _with_level(recipe, trial.levels(goal).reshape(comparison.target.shape), comparison.target)
+            recipe = _with_level(recipe, trial.levels(goal).reshape(comparison.target.shape), comparison.target)
+            return recipe if recipe.level == 0.5 or trial.is_linear(goal) else replace(recipe, is_quantile=False)
     return None
 
 

@@ -39,8 +39,8 @@ def observe_held_out(model: nn.Module, batches: Sequence[object], training: Obse
     stand_in = Observation(model, batches, Script(Mode(flags)))
     if training is not None and overrides(model, "validation_step") and _repeats(stand_in, training):
         raise NotHeldOutError(
-            "validation_step computes no loss, and on the validation batches the training step compares the training "
-            "set's own elements. Return or log a loss in validation_step."
+            "No loss was found in validation_step, and on the validation batches the training step compares the "
+            "training set's own elements. Return or log a loss in validation_step."
         )
     return stand_in
 
@@ -52,6 +52,12 @@ def validation_script(model: nn.Module, batch: object, training: Observation | N
     if not overrides(model, f"{stage}_step"):
         return None
     blank = Script(_mode_after(model, f"on_{stage}_model_eval"), f"{stage}_step")
+    return _with_a_loss(blank, model, batch, training) or _with_a_loss(
+        replace(blank, insists=True), model, batch, training
+    )
+
+
+def _with_a_loss(blank: Script, model: nn.Module, batch: object, training: Observation | None) -> Script | None:
     run, main = blank.replay(model, batch), training.main if training else None
     for name in _likely_losses(run):
         script = replace(blank, loss=name)

@@ -148,6 +148,8 @@ def _counted(trial: Trial, recipe: Recipe, comparison: Comparison) -> Tensor:
 
 
 def _reads(recipe: Recipe, comparison: Comparison) -> str | None:
+    if not recipe.is_quantile:
+        return "a prediction that the loss skews to one side"
     if recipe.median is not None or len(recipe.parts) > len(set(recipe.parts)) or recipe.level != 0.5:
         return "the median" if recipe.level == 0.5 else f"the {100 * recipe.level:g}% quantile"
     if comparison.form == "likelihood" or recipe.scale in ("exp", "positive"):

@@ -81,6 +81,10 @@ class StepGuard(WriteGuard):
 class Recorder(StepGuard):
     """Notes what a step does.
 
+    Args:
+        owners: As in :class:`Tape`.
+        insists: Whether to keep gradients on where the step turns them off.
+
     Attributes:
         tape: The operations that follow the network's last layers.
         calls: The outermost calls of modules, in order.
@@ -89,8 +93,9 @@ class Recorder(StepGuard):
         differentiates: Whether the step took a derivative itself, as a PINN does.
     """
 
-    def __init__(self, model: nn.Module, *, owners: bool = False) -> None:
+    def __init__(self, model: nn.Module, *, owners: bool = False, insists: bool = False) -> None:
         super().__init__(model)
+        self._insists = insists
         self.tape = Tape(owners=owners)
         self.calls: list[Call] = []
         self.outputs: set[Node | None] = set()
@@ -129,6 +134,8 @@ class Recorder(StepGuard):
     def run(self, func: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
         name = getattr(func, "__name__", "")
         name = name[2:-2] if name[:2] == "__" else name
+        if self._insists and name.endswith("set_grad_enabled"):
+            return func(True)
         if name in _METADATA or name.endswith("_like") or name.startswith("new_"):
             return func(*args, **kwargs)
         if name in ("grad", "backward"):

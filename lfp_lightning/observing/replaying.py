@@ -109,15 +109,15 @@ def stepping(model: nn.Module, guard: WriteGuard | None, seed: int | None) -> It
         ) from error
 
 
-def replay(
-    model: nn.Module, batch: object, seed: int = 0, step: StepFunction = call_step, *, owners: bool = False
-) -> Replay:
+def replay(model: nn.Module, batch: object, seed: int = 0, step: StepFunction = call_step, **options: bool) -> Replay:
     """Run and record ``training_step``, or another ``step``, from a fixed seed, in the module's present mode.
+
+    ``options`` are those of :class:`Recorder`.
 
     Raises:
         NotApplicableError: If the step raises.
     """
-    recorder, declarations = Recorder(model, owners=owners), list[Declaration]()
+    recorder, declarations = Recorder(model, **options), list[Declaration]()
     declaring.listeners.append(declarations)
     try:
         with stepping(model, recorder, seed):

@@ -57,6 +57,6 @@ def _before(term: Term, source: Tensor, index: Tensor | None) -> Term | None:
         target, mask = (part.new_zeros(shape).index_put_((index,), part) for part in (term.target, mask))
     # A difference of two learned tensors has no source of its own, and is only reshaped.
     values = source if index is not None else prediction.reshape(source.shape)
-    return replace(
-        term, prediction=values, target=target, mask=mask, class_axis=axis if axis is None else source.ndim - 1
-    )
+    if axis is not None:  # Answers of yes or no lie along the channels, whatever the loss did with those.
+        axis = source.ndim - 1 if term.link == "softmax" else min(1, source.ndim - 1)
+    return replace(term, prediction=values, target=target, mask=mask, class_axis=axis)

@@ -22,11 +22,13 @@ class Script:
         method: ``"training_step"``, ``"validation_step"`` or ``"test_step"``.
         loss: The name under which the step logs or returns its loss, or else how many single numbers it computes after
             that. None if it returns the loss.
+        insists: Whether the step's own ``torch.no_grad()`` is overruled, without which its loss cannot be followed.
     """
 
     mode: Mode = field(default_factory=Mode)
     method: str = "training_step"
     loss: str | int | None = None
+    insists: bool = False
 
     @property
     def evaluates(self) -> bool:
@@ -53,7 +55,7 @@ class Script:
     def replay(self, model: nn.Module, batch: object, seed: int = 0, *, owners: bool = False) -> Replay:
         """Run and record the step."""
         with self.setting(model):
-            return self.with_loss(replay(model, batch, seed, self.step, owners=owners))
+            return self.with_loss(replay(model, batch, seed, self.step, owners=owners, insists=self.insists))
 
     def with_loss(self, run: Replay) -> Replay:
         """``run`` with the number that this script takes for its loss."""

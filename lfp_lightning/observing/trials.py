@@ -47,7 +47,11 @@ class Trial:
     """
 
     def __init__(self, tail: Tail, varied: Value, held: Collection[Value], objective: Value | None = None) -> None:
-        self.path, self._varied, self._objective = tail.above([varied], held), varied, objective or tail.loss
+        self._varied, self._objective = varied, objective or tail.loss
+        needed = {self._objective}
+        for value in reversed(tail.values):
+            needed.update(value.operands if value in needed and value not in held else ())
+        self.path = [value for value in tail.above([varied], held) if value in needed]
         self._pulls: dict[tuple[Scale, int], tuple[Tensor, Tensor]] = {}
 
     def gradient(self, at: Tensor, *, choosing: bool | None = None) -> Tensor:
@@ -131,6 +135,12 @@ class Trial:
         """For each element, the quantile that the loss asks for: a half if it treats both sides alike."""
         (at, one), (_, other) = (self._pull(target, "real", side) for side in (1, -1))
         return one.where(at < real(target), other).abs() / (one.abs() + other.abs())
+
+    def is_linear(self, target: Tensor) -> bool:
+        """Whether twice the miss is pulled back no harder, as under a pinball loss and not under an expectile's."""
+        at, gradient = self._pull(target, "real", 1)
+        further = self.gradient(2 * at - target.nan_to_num(0.0)).reshape(target.shape).nan_to_num(0.0)
+        return bool((further - gradient).norm() <= _DISAGREEMENT * gradient.norm())
 
     def label_pull(self, labels: Tensor, axis: int, *, choosing: bool | None = None) -> Tensor:
         """The gradient at each label's logit. No one-hot target is built: a language model's would take gigabytes."""

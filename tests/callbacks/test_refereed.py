@@ -48,6 +48,7 @@ class ByMask(Plain):
 
 ENDINGS = {
     "returned": lambda module, made, y: F.mse_loss(made, y),
+    "with no gradients": torch.no_grad()(lambda module, made, y: F.mse_loss(made, y)),
     "in a dict": lambda module, made, y: {"size": made.square().mean(), "val_loss": F.mse_loss(made, y)},
     "logged": lambda module, made, y: module.log_dict({"val_loss": F.mse_loss(made, y).item()}, batch_size=1),
     "under a score": lambda module, made, y: module.log("psnr", -10 * F.mse_loss(made, y).log10(), batch_size=1),

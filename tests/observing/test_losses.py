@@ -70,6 +70,14 @@ LOSSES = {
     "in place": (lambda f: f.clone().sub_(Y).square_().mean(), same, Y, False, None),
     "dice": (lambda f: dice(f.sigmoid(), BITS), torch.sigmoid, BITS, True, None),
     "dice of classes": (lambda f: dice(f.softmax(1), ONE_HOT), softmax, ONE_HOT, True, None),
+    "dice by a difference": (
+        lambda f: ((p := f.sigmoid()) - BITS).abs().sum() / (p.sum() + BITS.sum()),
+        *(torch.sigmoid, BITS, True, None),
+    ),
+    "an expectile": (
+        lambda f: ((miss := Y - f).square() * (0.9 - (miss < 0).float()).abs()).mean(),
+        *(same, Y, False, "a prediction that the loss skews to one side"),
+    ),
     "tversky": (lambda f: tversky(f.sigmoid(), BITS), torch.sigmoid, BITS, True, None),
     "gaussian": (lambda f: F.gaussian_nll_loss(f, Y, f.flip(1).exp()), same, Y, False, None),
     "gaussian by hand": (
@@ -120,6 +128,12 @@ def test_each_loss_has_its_natural_prediction(loss, read, target, classifies, me
     torch.testing.assert_close(found, [read(net(X)).flatten(), target.flatten()])
     assert (term.mask, term.task == "classification", observation.reads.get("loss")) == (None, classifies, meaning)
     assert observation.explained == 1 and torch.equal(term.inputs, X)
+
+
+def test_a_flattened_segmentation_gets_its_picture_and_its_channel_back():
+    masks = BITS.view(3, 1, 4, 3)
+    _, _, (term,) = observed(lambda net, x: dice(net(x).sigmoid().flatten(2), masks.flatten(2)), X.view(3, 1, 4, 2))
+    assert torch.equal(term.target, masks) and term.class_axis == 1
 
 
 def test_a_contrastive_loss_is_read_as_finding_each_pair_and_its_rows_have_no_inputs():

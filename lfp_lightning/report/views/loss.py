@@ -36,10 +36,11 @@ def findings(record: Spectra) -> Iterator[Finding]:
         return
     share, terms = float(explained.values[-1]), context.get("terms", [])
     text = f"What was read makes up {percent(share)} of the loss{on_probe(record)}."
+    text = text if terms else f"Only the loss as a whole was read{on_probe(record)}."
     if terms and terms[0].get("reads"):
         text += f" Its errors are those of {terms[0]['reads']}."
     if context.get("stands_in"):
-        text += " validation_step computes no such loss, so the training step stood in for it."
+        text += " No such loss was found in validation_step, so the training step stood in for it."
     elif (step := context.get("reproduced_until")) is not None:
         text += f" A replay gave the real step's loss, last at step {step:,}."
     else:
