@@ -52,7 +52,7 @@ class Fit(TypedDict, total=False):
 
 
 class _Spectrum(TypedDict, total=False):
-    terms: list[dict[str, Any]]  # each term's `TermErrors.context`, name and what it `reads`, the main one first
+    terms: list[dict[str, Any]]  # each term's `TermErrors.context`, `name`, `reads` and latest `share`; main first
     axes: tuple[int, ...]
     scenes: list[dict[str, Any]]  # each picture's `Scene.context` and name
     unread: str  # why there are no bands, but only the loss and any terms' total errors

@@ -202,6 +202,9 @@ class FrequencySpectrum(Diagnostic):
         reading = self._of_terms(look.terms) if "terms" in self.context else {}
         if probe.observation is not None and math.isfinite(look.loss):
             reading |= {"loss": look.loss, "explained": probe.observation.explained}
+            shares = probe.observation.shares
+            for term in self.record.context.get("terms", ()):
+                term["share"] = shares.get(term["name"], 0.0)
         elif not reading:
             raise FloatingPointError("the loss is NaN or infinite")
         if "unread" in self.context and probe.source != "val":

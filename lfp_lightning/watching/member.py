@@ -196,10 +196,12 @@ class Member:
         is_judged = self.sight is not None and self.diagnostic.informs_verdict and not self.failures.stood_down
         return self.sight.probe.observation if self.sight and is_judged and self.source != "given" else None
 
-    def overrule(self, objection: str, agreed: int | None) -> None:
-        """Withhold what was read since the run last bore a replay out, at step ``agreed``, and read no more."""
-        history = self.diagnostic.record.history
-        history[:] = [reading for reading in history if agreed is not None and reading["step"] <= agreed]
+    def overrule(self, objection: str) -> None:
+        """Withhold what this run has read since it last bore a replay out, and read no more."""
+        history, context = self.diagnostic.record.history, self.diagnostic.record.context
+        agreed = max(context.get("reproduced_until", -1), self.resumed["step"] if self.resumed else -1)
+        history[:] = [reading for reading in history if reading["step"] <= agreed]
+        context.pop("outlook", None)
         error = NotApplicableError(
             f"{objection}, so it does not compute what the run does, and its readings are withheld. The step may use "
             "something that changes outside the module. Pass probe=(x, y) and forward=, which need no step."

@@ -53,15 +53,10 @@ class Ruling:
 
 
 class Referee:
-    """Sets replays against the run's own steps. It judges only where the host waits anyway, and for rank 0.
-
-    Attributes:
-        agreed: By split, the last step that was reproduced.
-    """
+    """Sets replays against the run's own steps. It judges only where the host waits anyway, and for rank 0."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self.agreed: dict[str, int] = {}
         self._next = {"train": 0, "val": 0}
         self._cases: dict[str, _Case] = {}
         self._precision: Precision = nullcontext
@@ -130,7 +125,7 @@ class Referee:
             others = expected if is_unseen else [self._replayed(case, seed) for seed in range(_SEEDS)]
             leeway += _DEVIATIONS * float(torch.tensor(loop.ranks.from_first(others)).std().nan_to_num())
         if abs(real - centre) <= leeway:
-            self.agreed[split], self._has_doubted = case.step, False
+            self._has_doubted = False
             return Ruling(case.step, None)
         if is_unseen and not self._has_doubted:  # One batch in many is unlike the others. Two running are not.
             self._has_doubted, self._next[split] = True, loop.step

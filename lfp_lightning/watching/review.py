@@ -55,7 +55,7 @@ class Review:
         is_open = self.referee.has_case(split) or (split == "val" and self.is_due(split))  # A rank may have no batch.
         if not is_open or not self._judged(split):
             return
-        ruling, agreed = None, self.referee.agreed.get(split)
+        ruling = None
         with self._forgiven(split), guarded(self._loop):
             ruling = self.referee.rule(split)
             if split == "train" and ruling is not None and ruling.step and ruling.objection is None:
@@ -63,7 +63,7 @@ class Review:
                     data.follow_the_mode()
         for member in self._judged(split) if ruling else ():
             if ruling and ruling.objection is not None:
-                member.overrule(ruling.objection, agreed)
+                member.overrule(ruling.objection)
             elif ruling:
                 member.diagnostic.record.context["reproduced_until"] = ruling.step
 

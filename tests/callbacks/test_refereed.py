@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from functools import partial
 
 import pytest
@@ -242,6 +243,22 @@ def test_a_loss_that_cannot_be_read_still_gets_the_basics(lr, held_out, expected
     assert [column(one, "loss")[-1] for one in callbacks[:2]] == pytest.approx([loss.item() for loss in losses])
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(losses[0], list(model.parameters()))])
     assert callbacks[0].history[-1]["gradient_norm"] == pytest.approx(gradient.norm().item(), rel=1e-4)
+
+
+def test_the_report_gives_each_terms_share_under_its_logged_name():
+    class Two(Plain):
+        def parts(self):
+            return {"train_fit": F.mse_loss(self(X), Y), "train_size": 3 * self(X[:9]).square().mean()}
+
+        def training_step(self, batch, batch_idx):
+            self.log_dict(parts := self.parts(), batch_size=1)
+            return sum(parts.values())
+
+    model = fit([spectrum := FrequencySpectrum()], Two, whole)
+    fit_, size = (part.item() for part in model.parts().values())
+    (text,) = [finding.text for finding in report.findings([spectrum.record]) if finding.key == "spectrum/explained"]
+    shares = {name: float(share) / 100 for name, share in re.findall(r'"(\w+)" ([\d.]+)%', text)}
+    assert shares == pytest.approx({"fit": fit_ / (fit_ + size), "size": size / (fit_ + size)}, abs=0.005)
 
 
 def test_a_term_that_is_a_small_part_of_the_loss_does_not_make_the_diagnosis():

@@ -9,7 +9,7 @@ from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Series
 from lfp_lightning.report.views import parts
-from lfp_lightning.wording import on_probe, percent
+from lfp_lightning.wording import listed, on_probe, percent
 
 Spectra = Record[SpectrumReading]
 
@@ -37,6 +37,9 @@ def findings(record: Spectra) -> Iterator[Finding]:
     share, terms = float(explained.values[-1]), context.get("terms", [])
     text = f"What was read makes up {percent(share)} of the loss{on_probe(record)}."
     text = text if terms else f"Only the loss as a whole was read{on_probe(record)}."
+    if len(terms) > 1:
+        each = listed([f'"{term["name"]}" {percent(term.get("share", 0))}' for term in terms])
+        text += f" The terms' shares, with their weights: {each}."
     if terms and terms[0].get("reads"):
         text += f" Its errors are those of {terms[0]['reads']}."
     if context.get("stands_in"):
