@@ -117,7 +117,7 @@ class Referee:
                 case.expected = [self._replayed(case, 0)]
         real = math.nan if case is None or case.real is None else float(case.real.sum())
         real, expected = loop.ranks.from_first((real, case.expected if case else ()))
-        if case is None or not math.isfinite(real) or not all(map(math.isfinite, expected)):
+        if case is None or not expected or not all(map(math.isfinite, (real, *expected))):
             return None
         centre, is_unseen = statistics.fmean(expected), len(expected) > 1
         leeway = (_OTHER_BATCHES if is_unseen else _ROUNDING) * max(abs(centre), abs(real))
@@ -148,4 +148,6 @@ class Referee:
 
 @torch.no_grad()
 def _weight_sum(model: nn.Module) -> Tensor:
-    return torch.stack([weight.sum().real.float() for weight in model.parameters()]).sum()
+    """Of this rank's own shards, since the others may not be here to add theirs."""
+    own = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()]
+    return torch.stack([weight.sum().real.float() for weight in own]).sum()

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from lfp_lightning.observing.modes import Mode
-from lfp_lightning.observing.script import Script
 from lfp_lightning.watching.budget import Budget
 from lfp_lightning.watching.conditions import guarded
 from lfp_lightning.watching.loop import Loop
@@ -45,10 +44,13 @@ class Review:
             with self._forgiven("train"):
                 self.referee.before_unseen_step(observations[0].batches)
 
-    def validation_script(self) -> Script | None:
-        """That of the held-out readings, if a real validation step is wanted to check it."""
-        observation = self._judged("val")[0].observation if self.is_due("val") else None
-        return observation.script if observation else None
+    def before_validation_step(self, batch: object, batch_idx: int) -> bool:
+        """Open a case on the batch that is about to be validated, if one is due, and say whether it was."""
+        if self.is_due("val") and (observation := self._judged("val")[0].observation):
+            with self._forgiven("val"):
+                self.referee.before_validation_step(observation.script, batch, batch_idx)
+                return True
+        return False
 
     def settle(self, split: str) -> None:
         """Have the open case judged. Every rank must ask, where the host is about to wait in any case."""

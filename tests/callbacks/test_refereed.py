@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lfp_lightning import report
 from lfp_lightning.callbacks import FrequencySpectrum, LyapunovExponents, diagnostics, watch
 from lfp_lightning.forecast import forecast
-from tests.callbacks.harness import assert_same_weights, column, fit, seed, steps_of
+from tests.callbacks.harness import Validated, assert_same_weights, column, fit, seed, steps_of
 from tests.callbacks.test_observed_runs import LABELS, Plain, X, Y, batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stands down")
@@ -182,6 +182,24 @@ def test_held_out_readings_that_validation_contradicts_are_withheld(monkeypatch)
     fit(spectra, partial(Outside, 0, "validation"), batches(), batches(size=48))
     assert [steps_of(one) for one in spectra] == [[0, 3, 6], []]
     assert "validation_step gave" in spectra[1].context["stood_down"]
+
+
+def test_validation_on_averaged_weights_is_no_contradiction():
+    class Swapping(Normalised):
+        def on_validation_epoch_start(self):
+            self.net[2].weight.data.neg_()
+
+        on_validation_epoch_end = on_validation_epoch_start
+
+    fit([held_out := FrequencySpectrum(split="val", strict=True)], Swapping, batches(), batches(size=48))
+    assert steps_of(held_out) == [0, 3, 6] and "reproduced_until" not in held_out.context
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_a_replay_is_borne_out_in_every_precision(precision):
+    spectra = FrequencySpectrum(strict=True), FrequencySpectrum(split="val", strict=True)
+    fit(spectra, Validated, batches(), batches(size=48), precision=precision, max_epochs=5)
+    assert all(one.context["reproduced_until"] >= 5 for one in spectra)
 
 
 def test_noise_that_no_seed_repeats_is_the_steps_own(monkeypatch):

@@ -102,8 +102,7 @@ class Attachment:
         if self._keepers[:1] != [keeper]:
             return
         self.watch.before_held_out_batch(batch)
-        if (script := self.watch.review.validation_script()) is not None:
-            self.watch.review.referee.before_validation_step(script, batch, batch_idx)
+        if self.watch.review.before_validation_step(batch, batch_idx):
             logged = Log()
             self._validation_log = logged, Interception(self.loop.model, "log", partial(_also_into, logged))
             self._undo.append(self._validation_log[1].remove)
