@@ -12,7 +12,7 @@ from lfp_lightning.callbacks.diagnostic import Diagnostic
 from lfp_lightning.callbacks.keeper import keeper_of, take_names
 from lfp_lightning.callbacks.recommended import HeldOutSpectrum, recommended
 from lfp_lightning.core.calling import device_of
-from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.errors import NotApplicableError, UsageError, is_out_of_memory
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.observing.rehearsal import rehearsal
 from lfp_lightning.observing.replaying import run_step
@@ -213,11 +213,11 @@ def _try_the_loss(loop: PlainLoop) -> object:
         batch = loop.first_batch()
         if not has_lazy_layers(loop.model):
             _loss_at(loop, batch, 0)
-    except (NotApplicableError, torch.OutOfMemoryError):
-        pass  # The diagnostics will say so, and the loop goes on.
     except UsageError:
         raise
     except Exception as error:
+        if isinstance(error, NotApplicableError) or is_out_of_memory(error):
+            return batch  # The diagnostics will say so, and the loop goes on.
         raise UsageError(
             f"loss failed on a batch of the data given to watch() ({type(error).__name__}: {error}). It must take "
             "a batch as train= serves it, or some of the rows of tensors. If it has its own points, leave out train=."

@@ -204,7 +204,7 @@ class LearningForecast(Diagnostic):
     def _linearised(self, model: nn.Module, scales: list[float]) -> LinearisedTraining:
         rule = update_rule(self._member.loop.optimizers[0], scales)
         with differentiable(model):
-            return LinearisedTraining(self.steps(model, self._sight.probe), rule)
+            return LinearisedTraining(self.steps(model, self._sight.probe), rule, 0.25 if self.options.budget else 1)
 
     def _note_first_kernel(self, model: nn.Module) -> None:
         """Under SGD there is a kernel from the start, by which the first forecast can tell whether it is moving."""

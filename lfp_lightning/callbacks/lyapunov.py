@@ -27,7 +27,7 @@ from lfp_lightning.watching.probe import Probe
 from lfp_lightning.watching.run_data import RunData
 
 _LOGGED_EXPONENTS = 8
-_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS = 4, 1 << 21
+_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS, _POINTS_TIMES_VALUES = 4, 1 << 21, 1 << 19
 
 
 class LyapunovExponents(Diagnostic):
@@ -73,18 +73,19 @@ class LyapunovExponents(Diagnostic):
         self.k, self.method = k, method
 
     def choose_probe(self, data: RunData) -> Probe:
-        """32 points, or for a large network, where each costs tens of passes, as few as 4, or 2 under a budget."""
+        """32 points, or for a large network or input, where each costs tens of passes, as few as 2."""
         share = 2 if self.options.budget else 1
         size = min(self.default_probe_size, max(_FEWEST_POINTS, _POINTS_TIMES_WEIGHTS // max(1, data.weights)) // share)
         shared = data.leading.get((data.source(self.options.split, self.default_split), None))
         if shared is not None and self.options.probe_size is None and self._member.may_share:
-            return shared.part(size)
+            return shared.part(min(size, max(2, _POINTS_TIMES_VALUES // max(1, shared.x[:1].numel()))))
         return data.sample(self.options.split, self.default_split, self.options.probe_size, size)
 
     def prepare(self, model: nn.Module, probe: Probe) -> None:
         network = self._network(model)
+        few = probe.x[: min(_FEWEST_POINTS, self._caller(model).rows_at_once(probe.x))]
         with measuring(network, probe.x):
-            chain = chain_for(network, probe.x[:_FEWEST_POINTS])
+            chain = chain_for(network, few)
         for note in resolve_options(chain, self.k, self.method)[2]:
             if self.layers is not None:
                 self.note(note)
@@ -99,7 +100,7 @@ class LyapunovExponents(Diagnostic):
             part = lyapunov_exponents(self._network(model), rows, k=self.k, method=self.method, offset=offset)
             return {"exponents": part.per_input, "growth": part.per_input_growth, "converged": part.converged}
 
-        rows = self.map_rows(measure_rows, probe.x)
+        rows = self._caller(model).map_chunks(measure_rows, probe.x)
         method = choose_method(self.method, depth=rows["growth"].shape[1])
         spectrum = LyapunovSpectrum(method, rows["exponents"], rows["growth"], rows["converged"])
         if not spectrum.converged.all():

@@ -25,7 +25,7 @@ class HeldOutSpectrum(FrequencySpectrum):
     default_name = "held_out"
 
     def _has_work(self, attachment: Attachment) -> bool:
-        return attachment.watch.reader.data_for(self.options).has("val")
+        return attachment.loop.ranks.agreed(attachment.watch.reader.data_for(self.options).has("val"))
 
 
 class ClosingReport(PicklableCallback):

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -105,7 +105,27 @@ def batch_size_of(source: object) -> int | None:
         return ROWS_PER_CALL
     if _serves_batches(source):
         return 1
-    return getattr(source.batch_sampler or source.sampler, "batch_size", None)
+    return getattr(source.sampler if source.batch_sampler is None else source.batch_sampler, "batch_size", None)
+
+
+class LoaderFacts(NamedTuple):
+    """What can be known of a loader, or of None, without reading it. A stream has no ``items``."""
+
+    has_any: bool
+    items: int
+    is_stream: bool
+    batch_size: int | None
+
+    @classmethod
+    def of(cls, loader: Any) -> "LoaderFacts":
+        items = 0 if loader is None else count_items(loader)
+        try:
+            has_any = bool(len(loader) if items is None else items)
+        except (TypeError, NotImplementedError):  # a stream of unknown length
+            has_any = True
+        except ValueError:  # a wrapper of no loaders at all
+            has_any = False
+        return cls(True, items or 0, is_stream(loader), batch_size_of(loader)) if has_any else cls(False, 0, True, None)
 
 
 def _stream(dataset: Iterable[object]) -> Iterator[object]:
@@ -122,7 +142,10 @@ def _draw(source: object, size: int | None, per_batch: int | None, mixed: bool =
     dataset, indices = _dataset(source), _indices(source)
     collate: Callable = getattr(source, "collate_fn", default_collate)
     if parts := _parts(source):
-        drawn = [list(_draw(part, size, per_batch and batch_size_of(part), mixed)) for part in parts]
+        drawn = [
+            list(_draw(part, size, per_batch and min(per_batch, batch_size_of(part) or per_batch), mixed))
+            for part in parts
+        ]
         for batches in islice(zip(*map(cycle, drawn), strict=False), max(map(len, drawn))):
             yield dict(zip(source, batches, strict=True)) if isinstance(source, Mapping) else list(batches)
     elif _holds_tensors(source):
@@ -172,13 +195,16 @@ def _borrowing(source: object, work: Callable[[], T], *, read_only: bool = True)
     return _borrowing(source, work, read_only=False)
 
 
-def sample_batches(source: object, size: int | None, *, whole: bool = False, mixed: bool = False) -> list[Any]:
+def sample_batches(
+    source: object, size: int | None, *, whole: bool = False, mixed: bool = False, most: int | None = None
+) -> list[Any]:
     """``size`` items, or all, as batches in the loader's own structure and size; with ``whole``, as one if it can be.
 
     Items are chosen by index from the whole dataset, whatever the loader's shuffling or sharding. They come in its
-    order, or with ``mixed`` in a fixed random one, unless the loader itself serves them in order.
+    order, or with ``mixed`` in a fixed random one, unless the loader itself serves them in order. A batch has at
+    ``most`` that many items.
     """
-    per_batch = None if whole else batch_size_of(source)
+    per_batch = None if whole else min(filter(None, [batch_size_of(source), most]), default=None)
     mixed &= not isinstance(getattr(source, "sampler", None), SequentialSampler)
     return _borrowing(source, lambda: [fresh(one) for one in islice(_draw(source, size, per_batch, mixed), size)])
 

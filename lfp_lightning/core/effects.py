@@ -5,12 +5,13 @@ import shutil
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 import torch
 
@@ -22,6 +23,11 @@ from lfp_lightning.core.patching import Patches
 _MACHINERY = ("importlib", "_frozen_importlib", "warnings", "_py_warnings", "pdb", "cmd", "torch.nn.parallel", "triton",
               "torch._inductor", "torch.utils.cpp_extension", "numba", "cupy", "pykeops", "matplotlib.font_manager",
               "tqdm._monitor")  # fmt: skip
+_SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor")  # Every rank gathers a sharded weight alike.
+_COLLECTIVES = """allreduce allreduce_coalesced allgather _allgather_base allgather_coalesced all_gather_single
+    all_gather_single_coalesced broadcast barrier monitored_barrier reduce gather gather_single scatter reduce_scatter
+    _reduce_scatter_base reduce_scatter_single reduce_scatter_single_coalesced alltoall alltoall_base all_to_all_single
+    send recv recv_anysource"""
 _WANDB = "log save alert log_artifact log_model"
 
 
@@ -111,6 +117,13 @@ def _refuse(action: str, *_: object, **__: object) -> NoReturn:
     )
 
 
+def _alone(real: Callable, group: Any, *args: object, **kwargs: object) -> object:
+    """All ranks replay the same batch, so a gather would not give what it gives in training, if they came at all."""
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    is_allowed = group.size() == 1 or any(module.startswith(_SHARDING) for module in callers)
+    return real(group, *args, **kwargs) if is_allowed else _refuse("talks to the other ranks")
+
+
 def _nothing(*_: object, **__: object) -> None:
     pass
 
@@ -139,6 +152,7 @@ _DIVERTED: list[tuple[str, str, str, Callable | str]] = [
         for module in ("torch.utils.tensorboard", "tensorboardX")
     ),
     ("socket", "socket", "connect sendall sendto", partial(_refuse, "uses the network")),
+    ("torch.distributed", "ProcessGroup", _COLLECTIVES, _alone),
     ("sqlite3", "", "connect", partial(_refuse, "opens a database")),
     ("threading", "Thread", "start", partial(_refuse, "starts a thread")),
     ("subprocess", "Popen", "__init__", partial(_refuse, "starts a process")),

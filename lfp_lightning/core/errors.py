@@ -11,3 +11,13 @@ class NotApplicableError(ValueError):
 
 class DivergedError(FloatingPointError):
     """A run of ``train`` or ``lfp fit`` reached NaN or infinity and was stopped. No callback raises this."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation failed, in this error or one that caused it. On the CPU only the text says so."""
+    if error is None:
+        return False
+    texts = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
+    is_allocation = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    is_told = isinstance(error, RuntimeError) and any(text in str(error).lower() for text in texts)
+    return is_allocation or is_told or is_out_of_memory(error.__cause__)

@@ -60,13 +60,14 @@ class LinearisedTraining:
     Args:
         batches: The training step on each, with its graph. All the graphs are kept.
         rule: The optimizer's.
+        gigabytes: The memory that it may take.
 
     Raises:
         NotApplicableError: If that would take too much memory, or the derivatives cannot be taken.
     """
 
-    def __init__(self, batches: Iterable[Step], rule: UpdateRule) -> None:
-        kept = _within_memory(batches)
+    def __init__(self, batches: Iterable[Step], rule: UpdateRule, gigabytes: float = 1) -> None:
+        kept = _within_memory(batches, gigabytes)
         mains = [batch.terms[0] for batch in kept]
         with torch.enable_grad():
             self._loss = mean_loss([batch.loss for batch in kept if batch.loss is not None], mains)
@@ -161,15 +162,15 @@ def _reshaped_from(tensor: Tensor) -> Iterator[GradientEdge]:
         yield GradientEdge(node, earlier[1])
 
 
-def _within_memory(batches: Iterable[Step]) -> list[Step]:
+def _within_memory(batches: Iterable[Step], gigabytes: float) -> list[Step]:
     kept, predictions, activations = [], 0, 0
     for batch in batches:
         if batch.loss is None or not batch.terms:
             raise NotApplicableError("the training step gave no loss whose terms are known")
         predictions += sum(term.prediction.numel() for term in batch.terms)
         activations += _graph_size(batch.loss)
-        if predictions > _MOST_PREDICTIONS or activations > _MOST_ACTIVATIONS:
-            raise NotApplicableError("the kernel on this probe would need over 1 GB. Lower probe_size to use it")
+        if max(predictions / _MOST_PREDICTIONS, activations / _MOST_ACTIVATIONS) > gigabytes:
+            raise NotApplicableError(f"the kernel would need over {gigabytes:g} GB. Lower probe_size to use it")
         kept.append(batch)
     return kept
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lfp_lightning.core.batches import seeded_rows
 from lfp_lightning.core.calling import call_model
-from lfp_lightning.core.errors import NotApplicableError
+from lfp_lightning.core.errors import NotApplicableError, is_out_of_memory
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import plain, tensors_in
 from lfp_lightning.core.untouched import preserved
@@ -284,6 +284,11 @@ class Observation:
         return sum(len(self._points(rows)) for rows in mains or [seen.call.x for seen in self._seen if seen.call])
 
     @property
+    def rows_per_call(self) -> int | None:
+        """The points that the step gives the network at once."""
+        return None if (call := self._seen[0].call) is None else len(self._points(call.x))
+
+    @property
     def predictions_per_row(self) -> int:
         """The size of one point's prediction, as it is kept."""
         if (main := self.main) is None:
@@ -375,9 +380,9 @@ class Observation:
                     with borrowed_randomness(seen.seed, call.x.device, snapshot.generators):
                         losses.append(self.script.bare_loss(model, seen.batch))
                     outputs.append(returned[call.last[1]][call.output])
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # The step may need its graph, or have changed. The recorded replays will tell.
+        except Exception as error:  # The step may need its graph, or have changed. The recorded replays will tell.
+            if is_out_of_memory(error):
+                raise
             self._direct = None
             return None
         if check:
@@ -417,7 +422,7 @@ def _attempt(model: nn.Module, call: NetworkCall, rows: slice, seed: int = 0) ->
     try:
         with preserved(model, hooks=False) as snapshot, borrowed_randomness(seed, part.x.device, snapshot.generators):
             return call_model(model, part.x, part.bound(part.x))
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # The model is the user's, and may refuse in any way. Another way of calling it is tried.
+    except Exception as error:  # The user's model may refuse in any way. Another way of calling it is tried.
+        if is_out_of_memory(error):
+            raise
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.calling import device_of, overrides
-from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.errors import NotApplicableError, UsageError, is_out_of_memory
 from lfp_lightning.core.internals import PARAMETERS, unrecorded
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import fresh
@@ -100,9 +100,9 @@ def stepping(model: nn.Module, guard: WriteGuard | None, seed: int | None) -> It
             keeping_graphs(),
         ):
             yield
-    except (NotApplicableError, UsageError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, NotApplicableError | UsageError) or is_out_of_memory(error):
+            raise
         raise NotApplicableError(
             f"training_step failed when it was run again ({type(error).__name__}: {error}). "
             "Pass probe=(x, y) and forward=lambda model, x: ..., which need no step."

@@ -36,6 +36,7 @@ class Budget:
     Attributes:
         share: Of the time that training itself takes. None sets no limit, and only keeps the account.
         spent: The seconds that went on set-up and readings.
+        agreed_end: On several ranks, rank 0's planned steps, as of the last reading.
     """
 
     def __init__(self, loop: Loop, *, reports: bool) -> None:
@@ -45,6 +46,11 @@ class Budget:
         self._next: int | None = None
         self.share: float | None = None
         self.spent = 0.0
+        self.agreed_end: int | None = None
+
+    @property
+    def _end(self) -> int | None:
+        return self._loop.planned_steps() if self._loop.ranks.size == 1 else self.agreed_end
 
     def limit(self, share: float | None) -> None:
         """Where diagnostics were given different budgets, the smallest holds for all that have one."""
@@ -54,7 +60,7 @@ class Budget:
 
     def affordable_points(self, work: Work, points_per_batch: float, values_per_point: int) -> int:
         """The size of probe whose fixed readings fit the planned run."""
-        steps = self._loop.planned_steps() or _USUAL_RUN
+        steps = self._end or _USUAL_RUN
         seconds = max(_CHEAP_PASS, (self.share or 1) * _FIXED * steps * work.step_seconds / _PASSES)
         fewest = min(_FEWEST_POINTS, max(_FEWEST_SIGNALS, _FEWEST_VALUES // values_per_point))
         return max(fewest, 1 << int(math.log2(max(points_per_batch * seconds / work.seconds, 1))))
@@ -78,7 +84,7 @@ class Budget:
 
     def marks(self, fewest: int, after: int) -> list[int]:
         """The later steps that give a diagnostic its ``fewest`` readings: one in the first steps, and most late."""
-        if (end := self._loop.planned_steps()) is None:
+        if (end := self._end) is None:
             return [1 << after.bit_length()] if fewest else []
         marks = [math.ceil(end * (index / fewest) ** 1.5) for index in range(1, fewest)]
         marks[:1] = [min(mark, _EARLY_STEP) for mark in marks[:1]]
@@ -105,7 +111,7 @@ class Budget:
 
     def whole_run(self) -> float:
         """The seconds that the planned run will have taken, with no further reading."""
-        return self.spent + self._training_seconds(self._loop.planned_steps() or 0)
+        return self.spent + self._training_seconds(self._end or 0)
 
     def grants(self, fewest: int) -> bool:
         """Whether a further reading fits, beside the last and the ``fewest`` to come. Every rank must ask."""
@@ -114,11 +120,11 @@ class Budget:
             to_come = (2 + len(self.marks(fewest, step))) * sum(self._latest.values())
             needed = (self.spent + to_come) / ((self.share or 1) * self._usable)
             steps = (step - self._first_step) * needed / max(self._training_seconds(step), 1e-9)
-            self._next = self._loop.ranks.from_first(self._first_step + math.ceil(steps))
+            self._next = self._loop.ranks.agreed(self._first_step + math.ceil(steps))
         return step >= self._next
 
     def affords(self, seconds: float) -> bool:
         """Whether that much more work fits the run so far, or half the planned run. Every rank must ask."""
-        training = self._training_seconds((self._first_step + (self._loop.planned_steps() or 0)) // 2)
+        training = self._training_seconds((self._first_step + (self._end or 0)) // 2)
         fits = seconds <= _CHEAP_READING or self.spent + seconds <= (self.share or 1) * self._usable * training
         return self._loop.ranks.from_first(fits)

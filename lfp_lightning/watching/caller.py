@@ -5,12 +5,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.calling import ROWS_PER_CALL, Forward, call_model
-from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.errors import NotApplicableError, UsageError, is_out_of_memory
+from lfp_lightning.core.structures import tensors_in
 from lfp_lightning.observing.declaring import OBSERVE_HINT, Link
 from lfp_lightning.observing.network_call import NetworkCall
 from lfp_lightning.observing.observation import Look, Observation
@@ -35,6 +37,7 @@ class Caller:
 
     Attributes:
         call: The step's own call of the network, where one was observed.
+        pieces: Into how many a batch is cut, since memory ran out.
         is_proven: Whether a reading has been taken, after which an error is no longer the arguments' fault.
     """
 
@@ -43,13 +46,23 @@ class Caller:
         self._links: list[Link | None] = []
         self._has_no_call = False
         self.call: NetworkCall | None = None
-        self.is_proven = False
+        self.is_proven, self.pieces = False, 1
+        self._observed_rows: int | None = None
 
     def adopt(self, probe: Probe) -> None:
         """Call the network as it was called for this probe."""
         observed = probe.observation is not None and self._options.forward is None
         self.call = probe.observation.call if probe.observation and observed else None
+        self._observed_rows = self._observed_rows or (probe.observation and probe.observation.rows_per_call)
         self._has_no_call = bool(probe.observation and observed and not self.call and probe.observation.calls_modules)
+
+    def rows_at_once(self, x: Tensor) -> int:
+        """How many rows like those of ``x`` go into one call: no more than into one of training's, or two."""
+        alike = (len(one) for one in tensors_in(self._batch) if one.ndim and one.shape[1:] == x.shape[1:])
+        rows = self._observed_rows or next(alike, ROWS_PER_CALL)
+        # Sharded ranks must make as many calls as each other.
+        rows = self._loop.ranks.from_first(rows) if self._loop.ranks.sharded else rows
+        return max(2, min(rows, ROWS_PER_CALL) // self.pieces)
 
     def precision(self) -> AbstractContextManager[None]:
         """A context in which the tensors that the model creates are in the run's dtype."""
@@ -69,7 +82,7 @@ class Caller:
             with self.precision():
                 return call_model(model, x, forward)
         except (RuntimeError, TypeError, IndexError) as error:
-            if self.is_proven or self.call is not None or isinstance(error, torch.OutOfMemoryError):
+            if self.is_proven or self.call is not None or is_out_of_memory(error):
                 raise
             raise CallError(
                 f"Could not call the model on inputs of shape {tuple(x.shape)} and {x.dtype} ({error}). If it takes "
@@ -81,15 +94,23 @@ class Caller:
         if self.call is not None and self.call.whole_only:
             return self.bind(model, x)(x)
 
-        def in_chunks(rows: Tensor, offset: int) -> Tensor:
-            parts = []
-            for start in range(0, len(rows), ROWS_PER_CALL):
-                chunk = rows[start : start + ROWS_PER_CALL]
-                output, first = self.bind(model, chunk)(chunk), offset + start
-                parts.append(output if reduce is None else reduce(output, slice(first, first + len(chunk))))
-            return torch.cat(parts)
+        def of_chunk(rows: Tensor, offset: int) -> dict[str, Tensor]:
+            output = self.bind(model, rows)(rows)
+            return {"": output if reduce is None else reduce(output, slice(offset, offset + len(rows)))}
 
-        return self._loop.ranks.map_rows(in_chunks, x)
+        return self.map_chunks(of_chunk, x)[""]
+
+    def map_chunks(self, function: Callable[[Tensor, int], dict[str, Tensor]], x: Tensor) -> dict[str, Tensor]:
+        """``function(rows, offset)`` for all of ``x``, a call's worth at a time and split over ranks."""
+        size = len(x) if self.call is not None and self.call.whole_only else self.rows_at_once(x)
+
+        def of_share(rows: Tensor, offset: int) -> dict[str, Tensor]:
+            # Even chunks, since a model that squeezes would lose a lone row's axis.
+            chunks = rows.tensor_split(max(1, min(math.ceil(len(rows) / size), len(rows) // 2)))
+            parts = list(map(function, chunks, accumulate(map(len, chunks), initial=offset)))
+            return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+        return self._loop.ranks.map_rows(of_share, x)
 
     def look(self, model: nn.Module, probe: Probe, *, check: bool = False) -> Look:
         """The loss and its terms over the whole probe. There is no term for points with no targets.

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.observing.held_out import NotHeldOutError
 from lfp_lightning.record import Cause
 from lfp_lightning.watching.loop import Loop
+from lfp_lightning.watching.memory import free
 from lfp_lightning.watching.plugin import Plugin
 from lfp_lightning.watching.ranks import cause_of, describe
 
@@ -26,10 +26,15 @@ class Failures:
         self.epochs = 0
         self.stood_down = False
 
+    @property
+    def reason(self) -> str | None:
+        """Why it stood down, if it has."""
+        return self._diagnostic.record.context.get("stood_down", "It failed") if self.stood_down else None
+
     def stops_the_start(self, error: Exception) -> bool:
         """Whether an error in set-up or in the first reading is raised, where it costs the user no training."""
         diagnostic, cause = self._diagnostic, cause_of(error)
-        own_bug = cause is not Cause.NOT_APPLICABLE and not diagnostic.stands_down_on_errors
+        own_bug = cause not in (Cause.NOT_APPLICABLE, Cause.OUT_OF_MEMORY) and not diagnostic.stands_down_on_errors
         return diagnostic.options.strict or cause is Cause.USAGE or own_bug
 
     @contextmanager
@@ -43,12 +48,14 @@ class Failures:
     def record(self, error: Exception, what: str, *, for_good: bool = False, at_start: bool = False) -> None:
         record, step, message, cause = self._diagnostic.record, self._loop.step, describe(error), cause_of(error)
         record.failures.append({"step": step, "epoch": self.epochs, "error": message, "cause": cause.value})
+        if cause is Cause.OUT_OF_MEMORY:
+            free(error)
         is_no_fault = isinstance(error, NotHeldOutError)  # Some libraries serve a validation loader in every run.
         if not is_no_fault and (self._diagnostic.options.strict or (at_start and self.stops_the_start(error))):
             self.stood_down |= for_good
             raise error
         if cause is Cause.NOT_APPLICABLE or for_good:
-            self.stand_down(str(error) if isinstance(error, NotApplicableError) else f"{what} ({message})")
+            self.stand_down(str(error) if cause is Cause.NOT_APPLICABLE else f"{what} ({message})")
         elif what not in self._warned:
             self._warned.add(what)
             self._warn(

@@ -66,6 +66,9 @@ class Loop(Protocol):
     def precision(self) -> AbstractContextManager[None]:
         """A context in which the tensors that a step creates are in the run's dtype."""
 
+    def autocast(self) -> AbstractContextManager[None]:
+        """A context with the mixed precision of a real step, as far as that is known."""
+
     def check(self, *, reads_sharded_models: bool, needs_batches: bool) -> None:
         """Raise NotApplicableError if a diagnostic with these needs cannot watch this loop."""
 

@@ -82,6 +82,7 @@ class Member:
         occasion: That of the latest reading that was tried.
         fixed_steps: Under a budget, the steps of the readings that a verdict rests on.
         last_needed: The step of its latest reading that was not extra.
+        pieces: Into how many it cuts a batch, since memory ran out.
         seconds: What its readings have taken, after the first.
     """
 
@@ -103,6 +104,7 @@ class Member:
         self.closing_step: int | None = None
         self.fixed_steps: list[int] = []
         self.last_needed, self.seconds = loop.step, 0.0
+        self.pieces = 1
         self._stored: StoredProbe = {}
         self._prepared_on: Probe | None = None
 
@@ -149,12 +151,12 @@ class Member:
         stored = self.resumed["probe"] if self.resumed else StoredProbe()
         data.served.update(stored.get("served", {}))
         data.default_size = stored.get("size", diagnostic.record.context.get("probe_size") if stored else None)
-        data.budget = self.budget if options.budget and self.loop.trains else None
+        data.budget, data.pieces = self.budget if options.budget and self.loop.trains else None, self.pieces
         if work := stored.get("work"):  # The batch that a run resumes on may be a short one.
             data.counted = Work(*work)
         with self.loop.precision():
             if given is not None:
-                probe = given_probe(given, self.loop.model, options, diagnostic.default_probe_size)
+                probe = given_probe(given, self.loop.model, options, diagnostic.default_probe_size, data.most_items)
                 probe = probe if probe.observation else Probe(*self.loop.ranks.from_first((probe.x, probe.y, "given")))
             elif data.exists:
                 probe = diagnostic.choose_probe(data)
@@ -163,12 +165,21 @@ class Member:
         if diagnostic.informs_verdict and given is None:
             data.leading[probe.source, options.probe_size] = probe
         self.sight, self._prepared_on = data.sight_of(probe), None
+        self._fit_pieces(self.sight)
         self._compare_with(stored, self.sight.probe)
         self._stored["size"] = data.default_size
         self._prepare(self.sight.probe)
         if self.resumed and self.resumed["state"] is not None:
             diagnostic.set_state(self.resumed["state"])
         self._keep_context_plain()
+
+    def _fit_pieces(self, sight: Sight) -> None:
+        if self.pieces > sight.caller.pieces:
+            if self.diagnostic.informs_verdict:
+                self.data.pieces = self.pieces
+                self.data.draw_again(sight)
+            sight.caller.pieces = self.pieces
+            self.diagnostic.note(f"Memory ran out, so it is read on 1/{self.pieces} of a batch at a time.")
 
     def turn_to(self, probe: Probe) -> None:
         """From ``prepare``: read on this probe instead."""
@@ -228,6 +239,7 @@ class Member:
     def read(self) -> Reading | None:
         """The reading of the present :attr:`occasion`. A diagnostic that has read before may give none."""
         assert self.sight is not None
+        self._fit_pieces(self.sight)
         try:
             measured = self._measure(self.sight)
         except ProbeChanged:
@@ -243,10 +255,11 @@ class Member:
 
     def _measure(self, sight: Sight) -> Mapping[str, object] | None:
         if sight.probe is not self._prepared_on:
-            self.diagnostic.note(
-                "The step's inputs, targets or terms for the same batches change during training, so each reading is "
-                "of those that the step made at the time."
-            )
+            if sight.caller.pieces == 1:
+                self.diagnostic.note(
+                    "The step's inputs, targets or terms for the same batches change during training, so each reading "
+                    "is of those that the step made at the time."
+                )
             self._prepare(sight.probe)
         with self._as_trained(sight.probe):
             return self._call_measure(sight)
@@ -287,9 +300,19 @@ class Member:
             "state": state,
         }
 
-    def stop_following(self) -> None:
-        """Take the per-step work out of the optimizers."""
-        if self.stepper is not None:
+    def let_go(self, reason: str) -> None:
+        """Stand down, and keep nothing but the record."""
+        if not self.failures.stood_down:
+            self.failures.stand_down(reason)
+        self.stop_following()
+        self.data.let_go()
+        if self.sight is not None and self.stepper is None:
+            self.sight = self._prepared_on = None
+            self.diagnostic.release()
+
+    def stop_following(self, *, is_over: bool = False) -> None:
+        """Take the per-step work out of the optimizers, unless a rank that cannot be told may wait for its part."""
+        if self.stepper is not None and (is_over or self.loop.ranks.lost is None):
             self.failures.stood_down |= self.stepper.spoiled
             self.stepper.remove()
             self.stepper = None

@@ -118,6 +118,8 @@ class PlainLoop:
     def precision(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    autocast = precision
+
     def check(self, *, reads_sharded_models: bool, needs_batches: bool) -> None:
         if is_sharded(self.model):
             raise NotApplicableError("In a plain loop each rank reads alone, and this model's weights are sharded.")

@@ -59,7 +59,7 @@ def _same_values(one: Tensor | None, other: Tensor | None) -> bool:
     return bool((one.flatten() == other.flatten()).all())
 
 
-def given_probe(given: Any, model: nn.Module, options: Options, default_size: int) -> Probe:
+def given_probe(given: Any, model: nn.Module, options: Options, default_size: int, most: int | None = None) -> Probe:
     """What a user passed as ``probe``. Tensors are taken whole unless a size is given; a dataset is sampled."""
     if isinstance(given, Probe):
         return given
@@ -74,7 +74,7 @@ def given_probe(given: Any, model: nn.Module, options: Options, default_size: in
         raise UsageError(f"probe must be (x, y), x alone, a dataset or a loader, not a {type(given).__name__}.")
     one_batch = hasattr(given, "keys")
     size = options.probe_size or (None if one_batch else default_size)
-    batches = [given] if one_batch else sample_batches(given, size, whole=is_stream(given))
+    batches = [given] if one_batch else sample_batches(given, size, whole=is_stream(given), most=most)
     if batches and not user_pairs_points(model, options, batches[0]):
         try:
             moved = [map_tensors(lambda tensor: like_model(tensor, model), batch) for batch in batches]

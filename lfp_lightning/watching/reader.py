@@ -2,22 +2,29 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from lfp_lightning.core.calling import device_of
 from lfp_lightning.core.sharding import whole
-from lfp_lightning.record import Reading
+from lfp_lightning.record import Cause, Reading
 from lfp_lightning.watching.budget import Budget
 from lfp_lightning.watching.conditions import guarded
 from lfp_lightning.watching.loop import Loop
 from lfp_lightning.watching.member import Member, Occasion
+from lfp_lightning.watching.memory import MOST_PIECES, free, is_limited, try_a_step
 from lfp_lightning.watching.options import Options
 from lfp_lightning.watching.publisher import Publisher
+from lfp_lightning.watching.ranks import cause_of
 from lfp_lightning.watching.run_data import RunData
 
+T = TypeVar("T")
+_NO_ROOM = "A training step would not fit in memory beside the probes. Pass a smaller probe_size"
 _COSTLY, _NOTICEABLE_SECONDS = 0.25, 1.0
 
 
@@ -60,7 +67,7 @@ class Reader:
         reading, failed, member.occasion = None, len(record.failures), occasion
         member.last_needed = member.last_needed if occasion.is_extra else occasion.step
         with member.failures.forgiven("A reading failed"):
-            reading = self.measure(member)
+            reading = self.in_pieces_that_fit(member, partial(self.measure, member))
         if member.failures.stood_down:
             member.stop_following()
         if reading is not None:
@@ -74,6 +81,42 @@ class Reader:
             self.publisher.reading(member, reading)
         member.seconds += self.budget.spent - spent
         self._mention_cost(member)
+
+    def in_pieces_that_fit(self, member: Member, work: Callable[[], T]) -> T:
+        """``work()``, and if memory runs out, again on half as many rows at a time. Later readings keep to those."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if cause_of(error) is not Cause.OUT_OF_MEMORY or member.pieces == MOST_PIECES:
+                    raise
+                self.forget()
+                free(error)
+            member.pieces *= 2
+
+    def leave_room(self, members: Sequence[Member]) -> None:
+        """Where memory is limited, give up all that is kept if the next training step would not fit beside it."""
+        loop = self.loop
+        if (
+            not (members and loop.trains)
+            or loop.ranks.sharded
+            or not loop.ranks.agreed(is_limited(device_of(loop.model)))
+        ):
+            return
+        data, optimizers = members[0].data, loop.optimizers
+        if not all(member.failures.stood_down for member in members):
+            try:
+                with self.budget.spending(None), guarded(loop), loop.precision(), loop.autocast():
+                    has_stepped = any(getattr(optimizer, "state", None) for optimizer in optimizers)
+                    try_a_step(loop.model, data.first_batch, data.running, has_stepped=has_stepped)
+                return
+            except Exception as error:
+                if cause_of(error) is not Cause.OUT_OF_MEMORY:
+                    return
+                free(error)
+        for member in members:
+            member.let_go(_NO_ROOM)
+        free(None)
 
     def measure(self, member: Member, weights: Mapping[str, Tensor] | None = None) -> Reading | None:
         """The diagnostic's reading of the present ``weights``, or of those that are given."""

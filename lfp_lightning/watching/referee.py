@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.errors import NotApplicableError
-from lfp_lightning.core.structures import fresh, map_tensors
+from lfp_lightning.core.structures import fresh
 from lfp_lightning.observing.modes import Mode
 from lfp_lightning.observing.replaying import stepping
 from lfp_lightning.observing.script import Script
@@ -53,7 +53,7 @@ class Ruling:
 
 
 class Referee:
-    """Sets replays against the run's own steps. It judges only where the host waits anyway, and for rank 0."""
+    """Sets replays against the run's own steps. It judges only where the host waits anyway, and on one rank."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -97,7 +97,7 @@ class Referee:
             self._cases["train"].real = torch.tensor(math.nan)
 
     def before_validation_step(self, script: Script, batch: object, batch_idx: int) -> None:
-        """Keep the batch. It is replayed when validation is over, where every rank is sure to come."""
+        """Keep the batch. It is replayed when validation is over."""
         self._cases["val"] = _Case(self._loop.step, script, fresh(batch), batch_idx)
         self._validated_weights = _weight_sum(self._loop.model)
 
@@ -106,24 +106,22 @@ class Referee:
         case.real = None if (loss := case.script.loss_of(returned, logged)) is None else loss.detach().clone()
 
     def rule(self, split: str) -> Ruling | None:
-        """Judge the case that is open, if it can be judged. Every rank must ask, inside ``guarded``."""
+        """Judge the case that is open, if it can be judged. Call it inside ``guarded``."""
         loop, case = self._loop, self._cases.pop(split, None)
         self._next[split] = _SPACING * max(loop.step, 1)
-        if split == "val":
-            # Weight averaging may have lent validation other weights.
-            is_same = case is not None and self._validated_weights == _weight_sum(loop.model)
-            if (case := loop.ranks.from_first(case if is_same else None)) is not None:
-                case.batch = map_tensors(lambda tensor: tensor.to(next(loop.model.parameters()).device), case.batch)
-                case.expected = [self._replayed(case, 0)]
-        real = math.nan if case is None or case.real is None else float(case.real.sum())
-        real, expected = loop.ranks.from_first((real, case.expected if case else ()))
-        if case is None or not expected or not all(map(math.isfinite, (real, *expected))):
+        # Weight averaging may have lent validation other weights.
+        if case is not None and split == "val" and self._validated_weights == _weight_sum(loop.model):
+            case.expected = [self._replayed(case, 0)]
+        if case is None or case.real is None or not case.expected:
+            return None
+        real, expected = float(case.real.sum()), case.expected
+        if not all(map(math.isfinite, [real, *expected])):
             return None
         centre, is_unseen = statistics.fmean(expected), len(expected) > 1
         leeway = (_OTHER_BATCHES if is_unseen else _ROUNDING) * max(abs(centre), abs(real))
         if abs(real - centre) > leeway:
             others = expected if is_unseen else [self._replayed(case, seed) for seed in range(_SEEDS)]
-            leeway += _DEVIATIONS * float(torch.tensor(loop.ranks.from_first(others)).std().nan_to_num())
+            leeway += _DEVIATIONS * float(torch.tensor(others).std().nan_to_num())
         if abs(real - centre) <= leeway:
             self._has_doubted = False
             return Ruling(case.step, None)

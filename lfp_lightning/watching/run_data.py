@@ -4,10 +4,11 @@ import math
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
-from lfp_lightning.core.batches import batch_size_of, count_items, is_stream, join_batches, sample_batches
+from lfp_lightning.core.batches import LoaderFacts, join_batches, sample_batches
 from lfp_lightning.core.calling import device_of
-from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.errors import NotApplicableError, UsageError, is_out_of_memory
 from lfp_lightning.core.structures import fresh, map_tensors
 from lfp_lightning.observing.held_out import NotHeldOutError, observe_held_out
 from lfp_lightning.observing.modes import Mode, trained_mode
@@ -21,8 +22,8 @@ from lfp_lightning.watching.probing import observed_probe, user_pairs_points
 from lfp_lightning.watching.sight import Sight
 from lfp_lightning.watching.work import Work, values_in
 
-# Keeps a default probe of large images to 256 MB in float32.
-_MOST_DEFAULT_VALUES = 1 << 26
+# What a default probe may take while it is read. A target's value is compared in float64, in several copies.
+_MOST_DEFAULT_BYTES, _BYTES_A_TARGET = 1 << 27, 64
 _MOST_SERVED_BATCHES = 64
 
 
@@ -43,13 +44,15 @@ class RunData:
         leading: The probes of the verdict, by their source and the ``probe_size`` that was asked for.
         budget: While a diagnostic that has one chooses its probe, the run's.
         default_size: The size of that diagnostic's sample. A resumed run is told it, so that it reads the same points.
+        pieces: Likewise, into how many it cuts a batch, since memory ran out.
         counted: The :attr:`work`, once it is known.
     """
 
     def __init__(self, loop: Loop, options: Options) -> None:
         self._loop, self._options = loop, options
         self._loaders: dict[str, object] = {}
-        self._by_index: dict[str, bool] = {}
+        self._facts: dict[tuple[str, bool], LoaderFacts] = {}
+        self._unindexed: set[str] = set()
         self._small_probes: dict[str, tuple[Probe, int]] = {}
         self._probes: dict[tuple[str, int | None, tuple[int, ...]], Probe] = {}
         self._sights: dict[int, tuple[Probe, Sight]] = {}
@@ -64,6 +67,7 @@ class RunData:
         self.leading: dict[tuple[str, int | None], Probe] = {}
         self.budget: Budget | None = None
         self.default_size: int | None = None
+        self.pieces = 1
         self.counted: Work | None = None
 
     @property
@@ -98,6 +102,29 @@ class RunData:
         for _, sight in self._sights.values():
             sight.forget()
 
+    def let_go(self) -> None:
+        """Drop every sample."""
+        for kept in (self._small_probes, self._probes, self._sights, self._single_batches, self.leading):
+            kept.clear()
+        self._training, self.first_batch, self.served = None, None, {"train": [], "val": []}
+
+    @property
+    def most_items(self) -> int | None:
+        """Those of a training batch, or of a piece of one. No batch that is replayed has more."""
+        size = self._facts_of("train").batch_size
+        return size and max(min(size, 2), size // self.pieces)
+
+    def draw_again(self, sight: Sight) -> None:
+        """Observe a sample anew in batches of :attr:`most_items`, if it was drawn by index."""
+        for (split, _, counts), probe in self._probes.items():
+            parts = split.split("+")
+            if (
+                self._sights.get(id(probe), (0, 0))[1] is sight
+                and probe.observation
+                and all(map(self._is_indexed, parts))
+            ):
+                sight.observe_again(batches=list(chain(*map(self._batches, parts, counts))))
+
     @property
     def exists(self) -> bool:
         """False for a reading outside any run."""
@@ -105,15 +132,7 @@ class RunData:
 
     def has(self, split: str) -> bool:
         """Whether the run has such data."""
-        loader = self._loader(split)
-        if loader is None or (items := count_items(loader)) is not None:
-            return loader is not None and items != 0
-        try:
-            return len(loader) > 0  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):  # a stream of unknown length
-            return True
-        except ValueError:  # a wrapper of no loaders at all
-            return False
+        return self._facts_of(split).has_any
 
     def count(self, split: str) -> int | None:
         """The number of points. For a stream, that of the batches which were kept."""
@@ -124,13 +143,21 @@ class RunData:
 
     def is_stream(self, split: str) -> bool:
         """Whether the data can only be read in order."""
-        return not self._by_index.get(split) and is_stream(self._loader(split))
+        return self._facts_of(split).is_stream
 
     def serve(self, split: str, batch: object, *, every: bool = False) -> None:
         """Keep a copy of a batch that the loop is about to use: if it is wanted, or if it may be with ``every``."""
         unknown = _MOST_SERVED_BATCHES if every and not self._is_indexed(split) else 1
         if len(self.served[split]) < self._wanted.get(split, unknown):
             self.served[split].append(fresh(batch))
+
+    def share_served(self) -> None:
+        """Take rank 0's served batches for this rank's own. Every rank must ask."""
+        try:
+            with self._loop.ranks.together():
+                self.served = self._loop.ranks.from_first(self.served)
+        except Exception:  # They cannot be pickled, or the ranks are lost.
+            self.served = {"train": [], "val": []}
 
     def is_waiting(self, split: str) -> bool:
         """Whether a sample was asked for that needs more batches than have been served."""
@@ -152,14 +179,13 @@ class RunData:
                 raise
             small = self._small_probe(source := "train")
         if size is None:
-            # A prediction is compared in float64, in several copies.
             targets = 0 if small.y is None else small.y[0].numel()
-            values = small.x[0].numel() + 16 * (small.observation.predictions_per_row if small.observation else targets)
-            size = min(default_size, max(2, _MOST_DEFAULT_VALUES // max(1, values)))
+            compared = small.observation.predictions_per_row if small.observation else targets
+            size = min(default_size, _MOST_DEFAULT_BYTES // max(1, small.x[0].nbytes + _BYTES_A_TARGET * compared))
             if self.budget is not None and self.default_size is None:
                 per_batch = self._points_and_items(source)[0] / self.batches_in(small)
                 size = min(size, self.budget.affordable_points(self.work, per_batch, max(1, targets)))
-            size = self.default_size or size
+            size = self.default_size or max(min(2, default_size), size // self.pieces)
         self.default_size = size
         return self.probe(source, size)
 
@@ -239,7 +265,8 @@ class RunData:
         while split not in self._small_probes:
             try:
                 indexed = self._is_indexed(split)
-                items = min(batch_size_of(self._loader(split)) or 1, self._fewest_items) if indexed else 1
+                items = min(self._facts_of(split).batch_size or 1, self.most_items or sys.maxsize, self._fewest_items)
+                items = items if indexed else 1
                 batches = self._batches(split, items)[:1]
                 paired = user_pairs_points(self._loop.model, self._options, batches[0])
                 probe = self._probe_of(batches, None, split, paired)
@@ -247,7 +274,7 @@ class RunData:
             except NotApplicableError as error:
                 if not self._is_indexed(split) or isinstance(error, NotHeldOutError):
                     raise
-                self._by_index[split] = False
+                self._unindexed.add(split)
         return self._small_probes[split][0]
 
     def _points_and_items(self, split: str) -> tuple[int, int]:
@@ -255,12 +282,20 @@ class RunData:
         return max(1, probe.observation.rows if probe.observation else len(probe.x)), self._small_probes[split][1]
 
     def _items(self, split: str) -> int:
-        return (count_items(self._loader(split)) or 0) if self._is_indexed(split) else len(self.served[split])
+        return self._facts_of(split).items if self._is_indexed(split) else len(self.served[split])
 
     def _is_indexed(self, split: str) -> bool:
-        if split not in self._by_index:
-            self._by_index[split] = not self.is_stream(split) and batch_size_of(self._loader(split)) is not None
-        return self._by_index[split]
+        facts = self._facts_of(split)
+        return split not in self._unindexed and not facts.is_stream and facts.batch_size is not None
+
+    def _facts_of(self, split: str) -> LoaderFacts:
+        """Rank 0's, in a reading and from then on, since every choice rests on them."""
+        ranks = self._loop.ranks
+        if (split, False) not in self._facts and (split, True) not in self._facts:
+            self._facts[split, False] = LoaderFacts.of(self._loader(split))
+        if ranks.are_together and (split, True) not in self._facts:
+            self._facts[split, True] = ranks.from_first(self._facts[split, False])
+        return self._facts.get((split, True)) or self._facts[split, False]
 
     def _batches(self, split: str, items: int | None, *, whole: bool = False) -> list[object]:
         """Rank 0's, since ranks whose datasets differ must still read the same points."""
@@ -272,14 +307,17 @@ class RunData:
                     f"The {split} data can only be read in order, and none was served. Pass probe=."
                 )
             device = device_of(self._loop.model)
-            return [map_tensors(lambda t: t.to(device), one) for one in ranks.from_first(self.served[split][:items])]
+            return [map_tensors(lambda t: t.to(device), one) for one in self.served[split][:items]]
         drawn: list[object] | str = []
+        most = self.most_items
         if ranks.rank == 0:
             try:
                 # BatchNorm would give a batch of neighbours, such as those of one class, statistics of its own.
                 mixed = split == "train" and bool(self.running.normalising)
-                drawn = sample_batches(self._loader(split), items, whole=whole, mixed=mixed)
+                drawn = sample_batches(self._loader(split), items, whole=whole, mixed=mixed, most=most)
             except Exception as error:  # It may work in a loader's worker alone. Every rank must hear of that.
+                if is_out_of_memory(error):
+                    raise
                 drawn = f"{type(error).__name__}: {error}"
         if isinstance(drawn := ranks.from_first(drawn), str):
             raise NotApplicableError(f"The dataset cannot be sampled by index ({drawn}). Pass probe=(x, y).")

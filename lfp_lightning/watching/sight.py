@@ -1,6 +1,6 @@
 """One probe, replayed once at a step for all the diagnostics that share it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -74,10 +74,11 @@ class Sight:
             self._starts[since] = self._errors[key].starts
         return self._errors[key]
 
-    def observe_again(self, script: Script | None = None) -> None:
-        """Take the probe from what the step makes of its batches now, by another ``script`` if one is given."""
+    def observe_again(self, script: Script | None = None, batches: Sequence[object] = ()) -> None:
+        """Take the probe from what the step makes of its batches now, or by another ``script`` or of other batches."""
         probe = self.probe
         assert probe.observation is not None
         with self._loop.precision():
-            observation = Observation(self._loop.model, probe.observation.batches, script or probe.observation.script)
+            batches = batches or probe.observation.batches
+            observation = Observation(self._loop.model, batches, script or probe.observation.script)
         self._use(observed_probe(observation, len(probe.x), probe.source))

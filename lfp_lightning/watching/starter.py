@@ -1,6 +1,7 @@
 """Setting a run's diagnostics up, and their first readings, which test the whole configuration."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 
 from torch import Tensor
@@ -27,6 +28,7 @@ class Starter:
     def start(self, members: Sequence[Member]) -> None:
         """Start these, in this order."""
         self._members, model = members, self._loop.model
+        self._share_served()
         with self._reader.at_one_step():
             for member in members:
                 error = self._try_to_start(member, None)
@@ -43,6 +45,8 @@ class Starter:
 
     def start_again(self, *, last_chance: bool = False) -> None:
         """Start those that wait, on all that their stream has served by now."""
+        if self.waiting:
+            self._share_served()
         with self._reader.at_one_step():
             for member in [one for one in self.waiting if last_chance or one.data.served[one.source]]:
                 self.waiting.remove(member)
@@ -51,28 +55,37 @@ class Starter:
                 self._started(member, self._try_to_start(member, self._first_weights), late=True)
         self._first_weights = self._first_weights if self.waiting else {}
 
+    def _share_served(self) -> None:
+        for data in self._reader.data.values():
+            data.share_served()
+
     def _try_to_start(self, member: Member, weights: Mapping[str, Tensor] | None) -> Exception | None:
-        diagnostic, history, loop = member.diagnostic, member.diagnostic.record.history, self._loop
+        history = member.diagnostic.record.history
         try:
-            loop.check(reads_sharded_models=diagnostic.reads_sharded_models, needs_batches=diagnostic.needs_batches)
-            with self._reader.budget.spending(None), guarded(loop, weights):
-                member.set_up(diagnostic.options.probe)
-                if diagnostic.informs_verdict and diagnostic.options.budget and loop.trains:
-                    self._fix_steps(member)
-            if member.resumed is None:
-                history[:] = filter(None, [self._reader.measure(member, weights)])
-                member.plain_state()  # a state that cannot be stored is better found now than at the first checkpoint
+            self._reader.in_pieces_that_fit(member, partial(self._start, member, weights))
         except Exception as error:
             history[:] = history if member.resumed else []
             self._reader.forget()
             return error
         return None
 
+    def _start(self, member: Member, weights: Mapping[str, Tensor] | None) -> None:
+        diagnostic, loop = member.diagnostic, self._loop
+        loop.check(reads_sharded_models=diagnostic.reads_sharded_models, needs_batches=diagnostic.needs_batches)
+        with self._reader.budget.spending(None), guarded(loop, weights):
+            member.set_up(diagnostic.options.probe)
+            if diagnostic.informs_verdict and diagnostic.options.budget and loop.trains:
+                self._fix_steps(member)
+        if member.resumed is None:
+            diagnostic.record.history[:] = filter(None, [self._reader.measure(member, weights)])
+            with loop.ranks.together():
+                member.plain_state()  # a state that cannot be stored is better found now than at the first checkpoint
+
     def _fix_steps(self, latest: Member) -> None:
         """Choose the steps on which the verdict rests, from the counted cost of all its probes so far."""
         members = [one for one in self._members if one.diagnostic.informs_verdict and one.diagnostic.options.budget]
         batches = {id(one.sight): latest.data.batches_in(one.sight.probe) for one in members if one.sight}
-        steps = self._reader.budget.fixed_steps(latest.data.work, sum(batches.values()))
+        steps = self._loop.ranks.from_first(self._reader.budget.fixed_steps(latest.data.work, sum(batches.values())))
         for member in members:
             member.fixed_steps = steps
 

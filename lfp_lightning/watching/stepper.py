@@ -11,7 +11,9 @@ from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.snapshot import Snapshot
 from lfp_lightning.watching.interception import Interception
 from lfp_lightning.watching.loop import Loop
+from lfp_lightning.watching.memory import free
 from lfp_lightning.watching.plugin import Plugin
+from lfp_lightning.watching.ranks import RankError
 
 
 class Stepper:
@@ -72,9 +74,12 @@ class Stepper:
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._ranks.size > 1:
-            with torch.no_grad():
-                self._failed.add_(float(self.error is not None)).clamp_(max=1)
-                self._ranks.average([self._failed, *self._diagnostic.step_tensors()])
+            try:
+                with torch.no_grad():
+                    self._failed.add_(float(self.error is not None)).clamp_(max=1)
+                    self._ranks.average([self._failed, *self._diagnostic.step_tensors()])
+            except RankError as error:
+                self.error = self.error or error
         self._contain(self._diagnostic.before_step, optimizer)
 
     def _contain(self, work: Callable[..., None], *arguments: object) -> None:
@@ -89,6 +94,7 @@ class Stepper:
                 work(self._model, *arguments)
         except Exception as error:
             self.error = error
+            free(error)
 
     def remove(self) -> None:
         for interception in self._interceptions.values():

@@ -1,7 +1,7 @@
 """The one owner of a watched run: when its diagnostics start, when they read, and how it ends."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -17,6 +17,7 @@ from lfp_lightning.watching.member import Member, Occasion, Progress
 from lfp_lightning.watching.plugin import Plugin
 from lfp_lightning.watching.reader import Reader
 from lfp_lightning.watching.review import Review
+from lfp_lightning.watching.roster import Roster
 from lfp_lightning.watching.schedule import Schedule
 from lfp_lightning.watching.starter import Starter
 
@@ -26,7 +27,8 @@ _REPLACED = "The weights were replaced after the last step, as weight averaging 
 class Watch:
     """A run's diagnostics, with their shared probes, one budget and the closing report.
 
-    The loop's adapter tells it of the run's events. Every rank makes the same decisions, from the loop's counters.
+    The loop's adapter tells it of the run's events. Optimizer steps are all that ranks are sure to have in common, so
+    only those lead to readings, and whatever else a choice rests on is rank 0's.
 
     Args:
         loop: The run.
@@ -47,7 +49,8 @@ class Watch:
         self._starter = Starter(self.reader)
         self.members: list[Member] = []
         self.review = Review(loop, self.members, self._budget)
-        self._begun, self._previous_step = False, loop.step
+        self._begun, self._previous_step, self._owes_an_epoch = False, loop.step, False
+        self._roster = Roster(loop, self.members, self._budget)
 
     # Starting
 
@@ -76,7 +79,10 @@ class Watch:
         for member in self.members:
             member.data.first_batch, member.failures.epochs = batch, self.epoch
             member.occasion = Occasion(self.loop.step, self.epoch)
-        self._starter.start(_in_order(self.members))
+        self._roster.agree()
+        self._starter.start(self._roster.active())
+        self.reader.leave_room(self.members)
+        self._roster.agree()
 
     def read_once(self, member: Member, probe: object) -> Reading:
         """One reading outside any run. It is not published, and any error is raised."""
@@ -104,11 +110,12 @@ class Watch:
 
     def after_validation(self) -> None:
         self.review.settle("val")
-        self.after_step(wanted={member.name for member in self._starter.waiting if member.source == "val"})
+        if self.loop.ranks.size == 1:
+            self.after_step(wanted={member.name for member in self._starter.waiting if member.source == "val"})
 
     def next_step(self, steps_an_epoch: int) -> float:
         """The first later step of which :meth:`after_step` needs to hear; ∞ if there is none."""
-        step, active = self.loop.step, _in_order(self.members)
+        step, active = self.loop.step, self._roster.active()
         periods = [steps_an_epoch * epochs for one in active if (epochs := one.schedule.every_n_epochs)]
         steps = [one.schedule.next_after(step) for one in active] + [step - step % one + one for one in periods]
         return min(steps, default=math.inf) if self._begun else step + 1
@@ -123,14 +130,33 @@ class Watch:
 
     def after_step(self, *, ends_epoch: bool = False, is_last: bool = False, wanted: Collection[str] = ()) -> None:
         """Take the readings that are due, and those of the diagnostics that are ``wanted`` by name."""
+        ranks, active = self.loop.ranks, self._roster.active()
+        if ranks.size > 1 and self.loop.step == self._previous_step:
+            self._owes_an_epoch |= ends_epoch
+            return
+        if ranks.size > 1 and any(one.schedule.every_n_epochs or self.loop.monitored(one.name) for one in active):
+            own = ends_epoch or self._owes_an_epoch, self.epoch, wanted
+            (ends_epoch, epoch, wanted), self._owes_an_epoch = ranks.agreed(own), False
+        else:
+            epoch = self.epoch
+        self._take_due(epoch, ends_epoch, is_last, wanted)
+
+    def between_steps(self, *, ends_epoch: bool = False, wanted: Collection[str] = ()) -> None:
+        """The same for an event that not every rank may have now. A monitor's own collective makes sure of that."""
+        if self.loop.ranks.size > 1 and wanted:
+            self._take_due(self.loop.ranks.agreed(self.epoch) if ends_epoch else self.epoch, ends_epoch, False, wanted)
+        else:
+            self.after_step(ends_epoch=ends_epoch, wanted=wanted)
+
+    def _take_due(self, epoch: int, ends_epoch: bool, is_last: bool, wanted: Collection[str]) -> None:
         step, previous, self._previous_step = self.loop.step, self._previous_step, self.loop.step
-        occasion, due = Occasion(step, self.epoch, ends_epoch, is_last), {}
-        for member in self.members if self._begun else ():
-            member.failures.epochs = self.epoch
+        occasion, due = Occasion(step, epoch, ends_epoch, is_last), {}
+        for member in self._roster.active() if self._begun else ():
+            member.failures.epochs = epoch
             if self.loop.ranks.size == 1:
                 self.reader.check_steps(member)
-            is_due = member.schedule.due(previous, step, self.epoch if ends_epoch else None)
-            if member.failures.stood_down or not (member.has_yet_to_read(occasion) or member in self._starter.waiting):
+            is_due = member.schedule.due(previous, step, epoch if ends_epoch else None)
+            if not (member.has_yet_to_read(occasion) or member in self._starter.waiting):
                 continue
             if member.name in wanted or (is_due and member.needs_a_reading(step)):
                 due[member] = occasion
@@ -146,28 +172,37 @@ class Watch:
             self._read(due)
 
     def _read(self, due: Mapping[Member, Occasion]) -> None:
+        self.review.settle("train")
+        self._roster.agree()
         if any(member in self._starter.waiting for member in due):
             self._starter.start_again()
-        self.review.settle("train")
+        self.review.follow_the_mode()
         with self.reader.at_one_step():
-            for member in _in_order(due):
+            for member in filter(due.__contains__, self._roster.active()):
                 self.reader.check_steps(member)
                 if member not in self._starter.waiting and not member.failures.stood_down:
                     self.reader.take(member, due[member])
+        if not any(occasion.is_last for occasion in due.values()):
+            self.reader.leave_room(self.members)
 
     # Ending
 
     def end_training(self) -> None:
         """Take the last readings."""
+        self._roster.agree()
         self._starter.start_again(last_chance=True)
-        for member in self.members:
+        for member in self._roster.active():
             self.reader.check_steps(member)
-        self.after_step(is_last=True)
+        self._take_due(self.epoch, False, True, ())
 
     def finish(self) -> None:
         """Close the run, after whatever else happens at its end, which may put averaged weights in place."""
+        with self.loop.ranks.alone():  # Only some ranks may have done that.
+            self._finish()
+
+    def _finish(self) -> None:
         step, again = self.loop.step, {}
-        for member in _in_order(self.members) if self.reader.weights_were_replaced() else ():
+        for member in self._roster.active() if self.reader.weights_were_replaced() else ():
             diagnostic, history = member.diagnostic, member.diagnostic.record.history
             if history and history[-1]["step"] == step and diagnostic.follows_steps:
                 diagnostic.note(f"{_REPLACED} training reached, and not of those that were returned.")
@@ -175,7 +210,8 @@ class Watch:
                 diagnostic.note(f"{_REPLACED} were returned.")
                 again[member] = replace(member.occasion, is_last=True)
                 history.pop()
-        self._read(again)
+        if again:
+            self._read(again)
         for member in self.members if self._begun else ():
             if step in (extra := member.diagnostic.record.context.get("extra_steps", [])):
                 extra.remove(step)  # The last step is read whatever the clock says.
@@ -192,15 +228,9 @@ class Watch:
     def release(self) -> None:
         """Take everything of ours out of the run."""
         for member in self.members:
-            member.stop_following()
+            member.stop_following(is_over=True)
         for run in self.loop.wandb:
             run.close()
-
-
-def _in_order(members: Iterable[Member]) -> list[Member]:
-    """Those that still read, with the largest probes and the training data first, since the others build on those."""
-    active = (member for member in members if not member.failures.stood_down)
-    return sorted(active, key=lambda one: (-one.diagnostic.default_probe_size, one.diagnostic.options.split == "val"))
 
 
 def has_lazy_layers(model: nn.Module) -> bool:

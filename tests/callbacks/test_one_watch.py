@@ -148,7 +148,8 @@ def test_ctrl_c_gives_the_report_of_what_was_read(settings):
                 os.kill(os.getppid(), signal.SIGINT)
             raise KeyboardInterrupt
 
-    handler, others = signal.getsignal(signal.SIGINT), set(multiprocessing.active_children())
+    # A shell's background job ignores the signal, and the parent would then wait for ever.
+    handler, others = signal.signal(signal.SIGINT, signal.default_int_handler), set(multiprocessing.active_children())
     try:
         with pytest.raises(SystemExit):
             run([*diagnostics(report_path="report.html"), LambdaCallback(on_train_batch_end=interrupt)], 99, **settings)

@@ -30,7 +30,7 @@ class Attachment:
         self._trainer, self.loop, self.is_over = trainer, TrainerLoop(trainer), False
         self.watch = Watch(self.loop, _closing(trainer), trainer.current_epoch)
         self._keepers: list[Keeper] = []
-        self._is_in_a_batch = False
+        self._is_in_a_batch = self._has_trained = False
         self._validation_log: tuple[Log, Interception] | None = None
         # A strategy's hooks come after the callbacks' and the module's, which may anneal, build or swap weights.
         hooks: dict[str, Callable[..., object]] = {
@@ -58,7 +58,7 @@ class Attachment:
             self._is_in_a_batch, self.watch.epoch = True, self._trainer.current_epoch
             self.watch.before_batch(batch, batch_idx)
             if self.watch.review.is_due("train") and self.watch.will_read(ends_epoch=self._ends_epoch(batch_idx)):
-                self.watch.review.before_step(batch, batch_idx, self._trainer.precision_plugin.train_step_context)
+                self.watch.review.before_step(batch, batch_idx, self.loop.autocast)
 
     def _ends_epoch(self, batch_idx: int) -> bool:
         return self._trainer.is_last_batch or batch_idx + 1 == self._trainer.num_training_batches
@@ -92,11 +92,11 @@ class Attachment:
             and self.loop.step != trainer.max_steps
         ):
             self.watch.epoch += 1
-            self.watch.after_step(ends_epoch=True, wanted=self._monitored())
+            self.watch.between_steps(ends_epoch=True, wanted=self._monitored())
 
     def before_validation(self) -> None:
         if self.loop.trains:
-            self.watch.after_step(wanted=self._monitored())
+            self.watch.between_steps(wanted=self._monitored())
 
     def before_held_out_batch(self, keeper: Keeper, batch: object, batch_idx: int) -> None:
         if self._keepers[:1] != [keeper]:
@@ -120,6 +120,11 @@ class Attachment:
         else:
             self.watch.begin(None)
             self._finish()
+
+    def end_training(self) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            self.watch.end_training()
 
     def _after_training(self, hook: Callable) -> None:
         hook()

@@ -61,7 +61,7 @@ class TrainerHooks(PicklableCallback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if attachment := self._attachment:
-            attachment.watch.end_training()
+            attachment.end_training()
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         keeper = self._keeper

@@ -15,7 +15,7 @@ from lfp_lightning.core.calling import overrides
 from lfp_lightning.core.errors import NotApplicableError
 from lfp_lightning.core.sharding import is_sharded
 from lfp_lightning.observing.rehearsal import rehearsal
-from lfp_lightning.watching.ranks import Ranks
+from lfp_lightning.watching.ranks import LONGEST_WAIT, Ranks
 from lfp_lightning.watching.wandb_run import WandbRun
 
 
@@ -28,7 +28,10 @@ class TrainerLoop:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer, self.model = trainer, trainer.lightning_module
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size, sharded=is_sharded(self.model))
+        # A rank that waits for us in the run's own collective must find us back in time.
+        timeout = internals.GROUP_TIMEOUT.find(trainer.strategy)
+        seconds = min(LONGEST_WAIT, timeout.total_seconds() / 2) if timeout else LONGEST_WAIT
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size, sharded=is_sharded(self.model), seconds=seconds)
         self.speaks, self.trains = trainer.is_global_zero, trainer.state.fn == "fit"
         self.datamodule: Any = getattr(trainer, "datamodule", None)
         self.batches_per_update: float = trainer.world_size * trainer.accumulate_grad_batches
@@ -115,6 +118,9 @@ class TrainerLoop:
 
     def precision(self) -> AbstractContextManager[None]:
         return self.trainer.precision_plugin.tensor_init_context()
+
+    def autocast(self) -> AbstractContextManager[None]:
+        return self.trainer.precision_plugin.train_step_context()
 
     def check(self, *, reads_sharded_models: bool, needs_batches: bool) -> None:
         check_strategy(self.trainer, reads_sharded_models=reads_sharded_models)

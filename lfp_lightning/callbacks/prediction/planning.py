@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lfp_lightning.callbacks.prediction.objective import Objective, agree, gradients
 from lfp_lightning.callbacks.prediction.precision import is_low_precision, training_context
 from lfp_lightning.core import internals
-from lfp_lightning.core.errors import NotApplicableError, UsageError
+from lfp_lightning.core.errors import NotApplicableError, UsageError, is_out_of_memory
 from lfp_lightning.core.kernels import differentiable
 from lfp_lightning.core.randomness import borrowed_randomness
 from lfp_lightning.core.structures import tensors_in
@@ -98,7 +98,7 @@ def plan_twin(trainer: pl.Trainer, objective: Objective, batch: object, network:
                         loss = dry_run.call(partial(step, model), batch)
                     found = gradients(loss, [linearisation.weights[name] for name in weights])
             except (RuntimeError, TypeError, NotImplementedError) as error:
-                if isinstance(error, torch.OutOfMemoryError):
+                if is_out_of_memory(error):
                     raise
                 cause = f"a layer has no forward-mode derivative ({type(error).__name__}: {str(error).strip()})"
                 continue

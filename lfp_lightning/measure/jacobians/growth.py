@@ -18,6 +18,7 @@ _LONGEST_STRIDE = 12
 _SAFE_LOG_LENGTH = 20.0
 _MOST_STRAIN = 1.25
 _MAX_ITERATIONS = 100
+_BASIS_VALUES, _SMALLEST_BASIS = 1 << 22, 6  # Lanczos goes on from its better half, rather than keep over 32 MB.
 _EXACT_UP_TO = 16
 # A row has converged once an iteration moves none of its exponents by more than this.
 _TOLERANCE = {torch.float64: 1e-7}
@@ -130,6 +131,9 @@ def _lanczos(jacobians: Sequence[Jacobian], start: Tensor) -> tuple[Tensor, Tens
         total, converged = total.where(converged[:, None], now), converged | settled[:, 0]
         if converged.all():
             break
+        if basis.shape[1] >= max(_SMALLEST_BASIS, _BASIS_VALUES // start.numel()):
+            best = slice(basis.shape[1] // 2, None)
+            basis, matrix = vectors[:, :, best].mT @ basis, values[:, best].diag_embed()
         basis = torch.cat([basis, (rest / length[:, :, None]).nan_to_num(0.0)], dim=1)
     return total, top, converged
 

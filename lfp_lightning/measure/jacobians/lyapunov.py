@@ -1,5 +1,6 @@
 """Lyapunov exponents through depth: how fast a network's layers shrink or stretch a small change of its input."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ QR_FROM_DEPTH = 100
 CRITICAL_BAND = 0.01
 # Inputs are measured in chunks of about this many tangent entries, which then stay in the processor's cache.
 _CHUNK_ENTRIES = 2**17
+_MOST_ENTRIES = 1 << 18  # in the inputs of one chunk, unless one has more
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,8 @@ def lyapunov_exponents(
         divisible = not isinstance(network, list | tuple) or all(
             isinstance(layer, nn.Module | Dense) for layer in network
         )
-        rows = max(_CHUNK_ENTRIES // (k * size), 32 if k == 1 else 2) if divisible else len(x)
+        fewest = min(32 if k == 1 else 2, math.ceil(_MOST_ENTRIES / size))
+        rows = max(_CHUNK_ENTRIES // (k * size), fewest) if divisible else len(x)
         parts = []
         for first in range(0, len(x), rows):
             part = chain if rows >= len(x) else chain_for(network, x[first : first + rows])

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.spectra.bands.boxes import Box
 from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
 
 # The share of the variance that a plane must explain for the tilt to go in part, and in full. A line explains 61% of
@@ -17,14 +16,14 @@ class Detrender:
     """Removes the tilt that :class:`Bands` would, from values that are mostly tilt. Their mean stays.
 
     Args:
-        box: The points, or the elements of one sample.
+        splitter: That of the points, or of the elements of one sample.
         target: (n, outputs). Where it is mostly tilt, every other value loses its own, however small.
         along_outputs: Whether each row holds whole signals, rather than one point of each.
     """
 
-    def __init__(self, box: Box, target: Tensor, *, along_outputs: bool) -> None:
-        self._splitter, self._along_outputs = SeriesSplitter(box), along_outputs
-        self._ramps = torch.linalg.qr(box.positions - box.positions.mean(0)).Q
+    def __init__(self, splitter: SeriesSplitter, target: Tensor, *, along_outputs: bool) -> None:
+        self._splitter, self._along_outputs = splitter, along_outputs
+        self._ramps = torch.linalg.qr(splitter.box.positions - splitter.box.positions.mean(0)).Q
         self._least = self._dominance(self._signals(target))
 
     def __call__(self, rows: Tensor) -> Tensor:

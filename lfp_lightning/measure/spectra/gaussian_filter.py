@@ -87,7 +87,9 @@ class GaussianFilter:
             self._target = (sample, scales, self._norms(centred * scales))
 
     def _sample(self, values: Tensor) -> Tensor:
-        sample = as_rows(values[self._rows]).view(len(self._rows), *self._shape)
+        sample = as_rows(values if len(values) == len(self._rows) else values[self._rows]).reshape(
+            len(self._rows), *self._shape
+        )
         for axis, (elements, _) in self._averages.items():
             sample = sample if len(elements) == sample.shape[axis] else sample.index_select(axis, elements)
         return sample

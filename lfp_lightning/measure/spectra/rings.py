@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from lfp_lightning.measure.spectra.bands.boxes import GridBox
 from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
 from lfp_lightning.measure.spectra.basis import Basis
 from lfp_lightning.measure.spectra.lattice import Lattice
+
+_VALUES_AT_ONCE = 1 << 18
 
 
 class _Rings(Basis):
@@ -27,8 +30,11 @@ class _Rings(Basis):
 
     def _ring_amplitudes(self, fields: Tensor) -> Tensor:
         """``fields`` (samples, channels, *shape) to the root mean square coefficient in each ring, (G, channels)."""
-        coefficients = torch.fft.fftn(fields, dim=tuple(range(2, fields.ndim)), norm="forward")
-        power = coefficients.abs().square().mean(0).flatten(1).T
+        dims, at_once = tuple(range(2, fields.ndim)), max(1, _VALUES_AT_ONCE // fields[0].numel())
+        squares = (
+            torch.fft.fftn(part, dim=dims, norm="forward").abs().square().sum(0) for part in fields.split(at_once)
+        )
+        power = (reduce(torch.add, squares) / len(fields)).flatten(1).T
         total = power.new_zeros(len(self._members), power.shape[1]).index_add_(0, self._ring_of, power)
         return (total / self._members[:, None])[1:].sqrt().to(torch.complex128)
 

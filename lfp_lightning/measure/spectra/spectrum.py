@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.spectra.axes import choose_axes
-from lfp_lightning.measure.spectra.bands.boxes import GridBox, find_box
+from lfp_lightning.measure.spectra.bands.boxes import find_box
+from lfp_lightning.measure.spectra.bands.series import SeriesSplitter, splitter_of_shape
 from lfp_lightning.measure.spectra.basis import Basis
 from lfp_lightning.measure.spectra.detrending import Detrender
 from lfp_lightning.measure.spectra.fourier import FourierSum
@@ -110,8 +111,9 @@ class TargetSpectrum:
         self._mean = self._mean_of(self._y)
         self._scales = output_weights(self._y.view(len(y), -1, self._pixels).transpose(0, 1).flatten(1)).sqrt()
         self._spread = self._size(self._y - self._mean)
-        box = GridBox.of_shape(sides) if sides else find_box(points) if _has_ends(self._basis, points) else None
-        self._detrend = None if box is None else Detrender(box, self._y, along_outputs=bool(sides))
+        box = find_box(points) if not sides and _has_ends(self._basis, points) else None
+        splitter = splitter_of_shape(sides) if sides else box and SeriesSplitter(box)
+        self._detrend = splitter and Detrender(splitter, self._y, along_outputs=bool(sides))
         centred_y = self._level(self._y - self._mean)
         leaking = self._basis.leaking(centred_y)
         self._leaking = self._size(leaking)

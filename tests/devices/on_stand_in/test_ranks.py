@@ -17,6 +17,7 @@ from lfp_lightning.models import MLP
 from lfp_lightning.testing.checks import first_difference
 from lfp_lightning.testing.processes import start_fresh
 from lfp_lightning.testing.subject import Subject
+from lfp_lightning.watching.channel import Channel
 from tests.callbacks.harness import assert_same_weights, assert_unnoticed, fit, make_trainer, steps_of
 from tests.devices.stand_in.trainers import CountWaits
 
@@ -49,18 +50,18 @@ def a_step_of_our_models_never_waits():
 
 def the_probe_is_sent_once():
     """A gather would allocate the probe once for each rank, on every device."""
-    sizes, gather = [], torch.distributed.all_gather_object
+    sizes, gather = [], Channel.objects
 
-    def measured(gathered, value):
-        sizes.append(len(torch.distributed.distributed_c10d._object_to_tensor(value, "cpu", None)[0]))
-        gather(gathered, value)
+    def measured(channel, own, lengths):
+        sizes.append(max(lengths))
+        return gather(channel, own, lengths)
 
     x = torch.randn(20_000, 2)
-    torch.distributed.all_gather_object = measured
+    Channel.objects = measured
     try:
         fit_on_two([Blind(probe=x, strict=True)], max_epochs=1)
     finally:
-        torch.distributed.all_gather_object = gather
+        Channel.objects = gather
     assert 0 < max(sizes) < x.nbytes / 20
 
 

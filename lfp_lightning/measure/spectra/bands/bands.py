@@ -8,9 +8,8 @@ from torch import Tensor
 
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.measure.spectra.axes import choose_axes
-from lfp_lightning.measure.spectra.bands.boxes import GridBox
 from lfp_lightning.measure.spectra.bands.layout import Layout, point_axes, splitter_for
-from lfp_lightning.measure.spectra.bands.series import SeriesSplitter
+from lfp_lightning.measure.spectra.bands.series import SeriesSplitter, splitter_of_shape
 from lfp_lightning.measure.spectra.bands.splitter import Energies, NoBands, Splitter
 from lfp_lightning.measure.spectra.scales import output_weights
 from lfp_lightning.measure.spectra.units import Unit
@@ -19,7 +18,7 @@ from lfp_lightning.measure.spectra.units import Unit
 _NEGLIGIBLE, _ROUNDING = 1e-5, 1e-12
 # How many standard deviations of sampling noise a band of the target must clear.
 _SIGNIFICANCE = 3.0
-_NUMBERS_AT_ONCE = 1 << 22
+_NUMBERS_AT_ONCE = 1 << 20
 
 
 class BandReport(NamedTuple):
@@ -163,7 +162,7 @@ class Bands:
 
     def _choose_splitter(self, inputs: Tensor | None, like: "Bands | None") -> Splitter:
         if self.axes:
-            return SeriesSplitter(GridBox.of_shape(tuple(self.layout.shape[axis] for axis in self.axes)))
+            return splitter_of_shape(tuple(self.layout.shape[axis] for axis in self.axes))
         if inputs is None:
             return NoBands()
         points = self.layout.points(inputs)

@@ -1,11 +1,12 @@
 """Bands of a Fourier series, with the trend taken out and the noise of missing points subtracted."""
 
 import math
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from lfp_lightning.measure.spectra.bands.boxes import Box
+from lfp_lightning.measure.spectra.bands.boxes import Box, GridBox
 from lfp_lightning.measure.spectra.bands.splitter import Energies, Splitter, centre
 
 _MOST_FITTED_WAVES = 512
@@ -132,3 +133,11 @@ class SeriesSplitter(Splitter):
             leak * (2 * self._waves).sqrt() / share[:, None],
             (trend + constant).square().mean(1),
         )
+
+
+_OF_SHAPE: WeakValueDictionary[tuple[int, ...], SeriesSplitter] = WeakValueDictionary()
+
+
+def splitter_of_shape(shape: tuple[int, ...]) -> SeriesSplitter:
+    """That of an array's elements. It is many times the size of a signal, so all who need one at a time share it."""
+    return _OF_SHAPE.get(shape) or _OF_SHAPE.setdefault(shape, SeriesSplitter(GridBox.of_shape(shape)))
