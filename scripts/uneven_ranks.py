@@ -52,8 +52,8 @@ SITES = (
     "callbacks:FrequencySpectrum.choose_probe",
 )
 ERRORS = (RuntimeError, torch.OutOfMemoryError, NotApplicableError, FloatingPointError)
-ACTIONS = ("nothing", "saves samples", "refuses eval mode", "has other targets", "averages at the end", "has one more")
-ACTIONS = (*ACTIONS, *ACTIONS, "has none")  # which takes a timeout, so it is drawn less often
+_COMMON = ("nothing", "saves samples", "refuses eval mode", "has other targets", "averages at the end", "has one more")
+ACTIONS = (*_COMMON, *_COMMON, "has none")  # which takes a timeout, so it is drawn less often
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ def _train(run: Run, rank: int, callbacks: list[Diagnostic]) -> Tensor:
     held_out = _loader((1 + rank) * (not is_empty), 9 + rank, streams="stream" in run.validation)
 
     def average(*_: object) -> None:
-        module.net[0].weight.data.mul_(0.5 if module.takes("averages at the end") else 1)
+        next(module.parameters()).data.mul_(0.5 if module.takes("averages at the end") else 1)
 
     pl.Trainer(
         accelerator="cpu",

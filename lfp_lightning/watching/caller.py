@@ -53,7 +53,8 @@ class Caller:
         """Call the network as it was called for this probe."""
         observed = probe.observation is not None and self._options.forward is None
         self.call = probe.observation.call if probe.observation and observed else None
-        self._observed_rows = self._observed_rows or (probe.observation and probe.observation.rows_per_call)
+        if probe.observation is not None:
+            self._observed_rows = self._observed_rows or probe.observation.rows_per_call
         self._has_no_call = bool(probe.observation and observed and not self.call and probe.observation.calls_modules)
 
     def rows_at_once(self, x: Tensor) -> int:

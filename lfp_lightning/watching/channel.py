@@ -2,6 +2,7 @@
 
 import pickle
 from datetime import timedelta
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +25,8 @@ class Channel:
         # Connecting would wait for as long as the run's store does, and this does not.
         own.set(f"here/{rank}", "1")
         own.wait([f"here/{other}" for other in range(size)], timedelta(seconds=seconds))
-        self._group, self._size = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=seconds)), size
+        self._group: Any = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=seconds))
+        self._size = size
 
     def numbers(self, own: list[int]) -> list[list[int]]:
         """Every rank's numbers. All must give as many."""

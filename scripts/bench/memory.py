@@ -84,9 +84,10 @@ def _train(shape: tuple[int, ...], items: int, watched: bool, cap: float | None)
 
             callbacks = list(diagnostics(report_path=Path(folder, "report.html")))
         trainer = pl.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=list(callbacks), barebones=True)
-        trainer.fit(_Module(shape), *(DataLoader(_Fields(shape, count), BATCH) for count in (items, items // 4)))
+        train, held_out = (DataLoader(_Fields(shape, count), BATCH) for count in (items, items // 4))
+        trainer.fit(_Module(shape), train, held_out)
     assert trainer.global_step == STEPS
-    readings = {one.name: len(one.history) for one in callbacks if hasattr(one, "history")}
+    readings = {r.name: len(r.history) for one in callbacks if (r := getattr(one, "record", None))}
     return Outcome(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, max(sizes) / 1e6, readings)
 
 

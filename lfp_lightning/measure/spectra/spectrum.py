@@ -112,8 +112,8 @@ class TargetSpectrum:
         self._scales = output_weights(self._y.view(len(y), -1, self._pixels).transpose(0, 1).flatten(1)).sqrt()
         self._spread = self._size(self._y - self._mean)
         box = find_box(points) if not sides and _has_ends(self._basis, points) else None
-        splitter = splitter_of_shape(sides) if sides else box and SeriesSplitter(box)
-        self._detrend = splitter and Detrender(splitter, self._y, along_outputs=bool(sides))
+        splitter = splitter_of_shape(sides) if sides else None if box is None else SeriesSplitter(box)
+        self._detrend = None if splitter is None else Detrender(splitter, self._y, along_outputs=bool(sides))
         centred_y = self._level(self._y - self._mean)
         leaking = self._basis.leaking(centred_y)
         self._leaking = self._size(leaking)
