@@ -1,5 +1,10 @@
 """The kinds of error that we raise on purpose. Anything else is a bug, ours or a model's."""
 
+import re
+
+# The last is oneDNN's, when it has no room for a convolution's code.
+_NO_MEMORY = re.compile("can't allocate memory|not enough memory|bad_alloc|out of memory|could not create a primitive$")
+
 
 class UsageError(ValueError):
     """The user's mistake: an argument or a file is wrong. It is raised before training, and names a remedy."""
@@ -17,7 +22,6 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether an allocation failed, in this error or one that caused it. On the CPU only the text says so."""
     if error is None:
         return False
-    texts = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
     is_allocation = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    is_told = isinstance(error, RuntimeError) and any(text in str(error).lower() for text in texts)
+    is_told = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
     return is_allocation or is_told or is_out_of_memory(error.__cause__)
