@@ -166,7 +166,7 @@ class FrequencySpectrum(Diagnostic):
                 )
         frequencies = declared_frequencies(self) if self.frequencies is None else self.frequencies
         self.context["frequencies_given"] = frequencies is not None
-        earlier = self.history[-1]["frequencies"] if self.history and frequencies is None else None
+        earlier = self.history[-1].get("frequencies") if self.history and frequencies is None else None
         earlier = earlier if earlier is not None and len(earlier) else None
         try:
             return Peaks(x, term, errors, earlier, basis=self.basis, frequencies=frequencies, direction=self.direction)

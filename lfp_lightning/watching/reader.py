@@ -77,7 +77,7 @@ class Reader:
                 record.context.setdefault("extra_steps", []).append(occasion.step)
         if len(record.failures) > failed:
             self.forget()
-        if reading is not None or len(record.failures) > failed:
+        if self.loop.ranks.agreed(reading is not None or len(record.failures) > failed):
             self.publisher.reading(member, reading)
         member.seconds += self.budget.spent - spent
         self._mention_cost(member)
