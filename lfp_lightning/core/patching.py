@@ -1,7 +1,7 @@
 """Attributes of other people's classes, modules and objects that are replaced for a while."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
 from types import ModuleType
 
@@ -54,7 +54,8 @@ class Patches:
         if (owner, name) not in self._made:
             function = getattr(owner, name)
             function = getattr(function, "unpatched", function)  # a base class may have been wrapped already
-            earlier, wrapper = read(owner, name), _wrapper(wrapping, function)
+            make = _wrapper if isinstance(function, Hashable) else _wrapper.__wrapped__  # pybind11's may not be
+            earlier, wrapper = read(owner, name), make(wrapping, function)
             write(owner, name, wrapper)
             self._made[owner, name], self.wrappers[id(function)] = (earlier, wrapper), wrapper
 
