@@ -1,9 +1,9 @@
 """Attributes of other people's classes, modules and objects that are replaced for a while."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, lru_cache
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 ABSENT = object()
 
@@ -54,7 +54,7 @@ class Patches:
         if (owner, name) not in self._made:
             function = getattr(owner, name)
             function = getattr(function, "unpatched", function)  # a base class may have been wrapped already
-            make = _wrapper if isinstance(function, Hashable) else _wrapper.__wrapped__  # pybind11's may not be
+            make = _wrapper if isinstance(function, FunctionType) else _wrapper.__wrapped__  # Others may have no hash.
             earlier, wrapper = read(owner, name), make(wrapping, function)
             write(owner, name, wrapper)
             self._made[owner, name], self.wrappers[id(function)] = (earlier, wrapper), wrapper
