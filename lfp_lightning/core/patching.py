@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, WrapperDescriptorType
+from typing import Any
 
 ABSENT = object()
 
@@ -31,7 +32,10 @@ def write(owner: object, name: str, value: object) -> None:
     if type(owner) is dict:
         owner.pop(name) if value is ABSENT else owner.update({name: value})
     elif isinstance(owner, type):
-        type.__delattr__(owner, name) if value is ABSENT else type.__setattr__(owner, name, value)
+        # A metaclass written in C, as pybind11's is, cannot be passed over.
+        kinds: Any = type(owner).__mro__
+        meta = next(kind for kind in kinds if isinstance(vars(kind).get("__setattr__"), WrapperDescriptorType))
+        meta.__delattr__(owner, name) if value is ABSENT else meta.__setattr__(owner, name, value)
     else:
         object.__delattr__(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
 
