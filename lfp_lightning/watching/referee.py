@@ -2,8 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,8 +16,6 @@ from lfp_lightning.observing.replaying import stepping
 from lfp_lightning.observing.script import Script
 from lfp_lightning.watching.conditions import guarded
 from lfp_lightning.watching.loop import Loop
-
-Precision = Callable[[], AbstractContextManager[object]]
 
 _SPACING = 4  # the step of one check over that of the last
 _SEEDS, _DEVIATIONS = 8, 8.0  # replays that show the step's own noise, and how far outside that a loss is another one
@@ -59,7 +56,6 @@ class Referee:
         self._loop = loop
         self._next = {"train": 0, "val": 0}
         self._cases: dict[str, _Case] = {}
-        self._precision: Precision = nullcontext
         self._has_doubted = False
         self._validated_weights: Tensor | None = None
 
@@ -71,9 +67,9 @@ class Referee:
         """Whether it waits for the loss of the training step that is under way."""
         return "train" in self._cases and self._cases["train"].real is None
 
-    def before_step(self, batch: object, batch_idx: int, precision: Precision) -> None:
+    def before_step(self, batch: object, batch_idx: int) -> None:
         """Replay the batch that is about to be trained on, in the run's own mode and with its own random numbers."""
-        self._precision, script = precision, Script(Mode.of(self._loop.model))
+        script = Script(Mode.of(self._loop.model))
         case = self._cases["train"] = _Case(self._loop.step, script, fresh(batch), batch_idx)
         with guarded(self._loop, seed=None):
             case.expected = [self._replayed(case, None)]
@@ -137,7 +133,7 @@ class Referee:
     def _replayed(self, case: _Case, seed: int | None) -> float:
         model, run = self._loop.model, partial(case.script.bare_loss, batch=case.batch, batch_idx=case.batch_idx)
         try:
-            with case.script.setting(model), self._loop.precision(), stepping(model, None, seed), self._precision():
+            with case.script.setting(model), self._loop.precision(), stepping(model, None, seed), self._loop.autocast():
                 loss = run(model)
         except NotApplicableError:  # The readings say so themselves.
             return math.nan

@@ -10,7 +10,7 @@ from lfp_lightning.watching.budget import Budget
 from lfp_lightning.watching.conditions import guarded
 from lfp_lightning.watching.loop import Loop
 from lfp_lightning.watching.member import Member
-from lfp_lightning.watching.referee import Precision, Referee
+from lfp_lightning.watching.referee import Referee
 
 
 class Review:
@@ -40,11 +40,11 @@ class Review:
     def is_due(self, split: str) -> bool:
         return self._checks and self.referee.is_due(split) and bool(self._judged(split))
 
-    def before_step(self, batch: object, batch_idx: int, precision: Precision) -> None:
+    def before_step(self, batch: object, batch_idx: int) -> None:
         """Open a case on the batch that is about to be trained on."""
         with self._forgiven("train"):
             self.note_the_mode()
-            self.referee.before_step(batch, batch_idx, precision)
+            self.referee.before_step(batch, batch_idx)
 
     def before_unseen_step(self) -> None:
         """Open a case on the next step of a loop that shows only its loss."""

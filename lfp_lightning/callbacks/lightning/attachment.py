@@ -58,7 +58,7 @@ class Attachment:
             self._is_in_a_batch, self.watch.epoch = True, self._trainer.current_epoch
             self.watch.before_batch(batch, batch_idx)
             if self.watch.review.is_due("train") and self.watch.will_read(ends_epoch=self._ends_epoch(batch_idx)):
-                self.watch.review.before_step(batch, batch_idx, self.loop.autocast)
+                self.watch.review.before_step(batch, batch_idx)
 
     def _ends_epoch(self, batch_idx: int) -> bool:
         return self._trainer.is_last_batch or batch_idx + 1 == self._trainer.num_training_batches
