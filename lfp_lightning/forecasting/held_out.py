@@ -9,11 +9,12 @@ from lfp_lightning.contexts import Context
 from lfp_lightning.forecasting import corrections, extrapolation
 from lfp_lightning.forecasting.course import Course, Predictions
 from lfp_lightning.forecasting.curves import Curves, log_of
+from lfp_lightning.forecasting.outlook import AHEAD
 from lfp_lightning.forecasting.rates import Rates
 from lfp_lightning.measure.spectra.term_errors import TermErrors
 from lfp_lightning.record import Reading, State
 
-_AHEAD, _JUDGED = 4, 2
+_JUDGED = 2  # of the forecasts that have come due, the latest that are kept
 _MEASURES = ("overlap", "accuracy", "psnr", "rmse")
 
 
@@ -104,7 +105,7 @@ class HeldOutTracker:
             expected, f"held-out {method}", misses[-1:, int(expected is trend)].sum(), doubt
         )
         lower, upper = corrections.widened(*interval, rates)
-        self.left = float((expected.at(_AHEAD * step) - expected.log[0])[-1].exp())
+        self.left = float((expected.at(AHEAD * step) - expected.log[0])[-1].exp())
         reading |= {
             "held_out_method": method,
             "held_out_band_forecast": expected.errors[1:, :-2],

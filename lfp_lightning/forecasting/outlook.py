@@ -10,7 +10,7 @@ from lfp_lightning.forecasting.curves import Curves, future_steps
 from lfp_lightning.forecasting.extrapolation import damped_trend
 from lfp_lightning.forecasting.rates import Rates
 
-_AHEAD = 4  # times the step, at which the error that is left is taken
+AHEAD = 4  # times the step, at which the error that is left is taken
 
 
 def outlook(ahead: Curves, sizes: Tensor, threshold: float) -> Outlook:
@@ -22,7 +22,7 @@ def outlook(ahead: Curves, sizes: Tensor, threshold: float) -> Outlook:
         threshold: The error at which a band counts as learned.
     """
     step, due = ahead.first, ahead.crossings(threshold)[:-1]
-    change = (ahead.at(_AHEAD * step) - ahead.log[0]).exp()
+    change = (ahead.at(AHEAD * step) - ahead.log[0]).exp()
     weights = sizes.square().where(~due.isnan(), 0.0)
     left = ((weights * change[:-1].square()).nansum() / weights.sum()).sqrt() if weights.any() else change[-1]
     matters = (due > step) & (sizes > threshold / 2)
