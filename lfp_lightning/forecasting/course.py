@@ -52,7 +52,6 @@ class Course:
         loss: The share of the loss above its floor that is left, (S + 2,).
         doubt: (S, 1), from 1 down to 0 where the course is exact.
         is_noisy: Whether the real updates stray from it, as on mini-batches.
-        products: How many it took.
     """
 
     steps: Tensor
@@ -63,7 +62,6 @@ class Course:
     doubt: Tensor
     motion: corrections.Motion
     is_noisy: bool
-    products: int
 
     @classmethod
     def of(
@@ -96,7 +94,7 @@ class Course:
         loss = (excess / excess[0]) ** (degree / 2)
         doubt = torch.where((dynamics.unsettled(times) < _SETTLED) & may_be_exact, motion.overall, 1.0)[:, None]
         amounts, directions = dynamics.directions(path, training.precision if may_be_exact else _DROPPED)
-        return cls(steps, training.rule.weights, amounts, directions, loss, doubt, motion, is_noisy, dynamics.size)
+        return cls(steps, training.rule.weights, amounts, directions, loss, doubt, motion, is_noisy)
 
     def predictions(self, replays: Iterable[Step], present: Term) -> Predictions:
         """A term's values after each change of the weights.

@@ -36,13 +36,11 @@ def misses(forecasts: Iterable[Curves], measured: Curves, horizons: Iterable[flo
     return torch.cat([measured.log.new_empty(0), *((expected - real).abs() for expected, real in pairs)])
 
 
-def covered(
-    intervals: Iterable[tuple[Curves, Curves]], measured: Curves, horizons: Iterable[float] = HORIZONS
-) -> Tensor:
+def covered(intervals: Iterable[tuple[Curves, Curves]], measured: Curves) -> Tensor:
     """Whether each interval, a lower and an upper end, held what was measured, in the order of :func:`misses`."""
     held = [torch.empty(0, dtype=torch.bool)]
     for lower, upper in intervals:
-        for step in (round(horizon * lower.first) for horizon in horizons):
+        for step in (round(horizon * lower.first) for horizon in HORIZONS):
             if lower.first < step <= measured.last:
                 (low, real), (high, _) = outcomes(lower, measured, step), outcomes(upper, measured, step)
                 held.append((low <= real) & (real <= high))

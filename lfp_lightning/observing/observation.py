@@ -349,9 +349,9 @@ class Observation:
                 terms[key] = replace(term, name=self._names[key], class_axis=axis).with_classes(self._classes.get(key))
         return terms
 
-    def terms(self, model: nn.Module, *, check: bool = False) -> list[Term]:
+    def terms(self, model: nn.Module) -> list[Term]:
         """The terms of :meth:`look`."""
-        return self.look(model, check=check).terms
+        return self.look(model).terms
 
     def look(self, model: nn.Module, *, check: bool = False) -> Look:
         """Run the step once on each batch. With ``check``, a change raises :class:`ProbeChanged`."""

@@ -11,7 +11,7 @@ from lfp_lightning.simplicity.bits import all_inputs, as_bits, pack
 
 Seed = int | np.random.Generator
 
-_AND, _OR = -1, -2
+_AND = -1  # OR is the token below it
 # Words evaluated together, so that their stacks stay in the processor's cache.
 _CHUNK_WORDS = 2**13
 

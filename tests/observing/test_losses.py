@@ -226,11 +226,11 @@ def test_an_exact_fit_keeps_its_mask_and_a_mask_that_changes_is_followed():
     exact, model.kept = model.net(X).detach(), SOME
     with torch.no_grad(), untouched(model):
         observation = Observation(model, [X])
-        assert torch.equal(observation.terms(model, check=True)[0].inputs, X[SOME])
+        assert torch.equal(observation.look(model, check=True).terms[0].inputs, X[SOME])
         model.kept = ~SOME
         assert torch.equal(observation.terms(model)[0].inputs, X[~SOME])
         with pytest.raises(ProbeChanged):
-            observation.terms(model, check=True)
+            observation.look(model, check=True)
 
 
 def test_equal_batches_count_as_often_as_they_occur_unless_there_is_no_other():
