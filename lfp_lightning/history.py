@@ -49,7 +49,7 @@ def column(record: Record[R], get: Getter[R]) -> Column:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Float64 values; complex ones give their magnitude."""
+    """The values as a float64 array, with the magnitudes of complex ones."""
     tensor = torch.as_tensor(values if torch.is_tensor(values) else np.array(values)).detach().cpu()
     return (tensor.abs() if tensor.is_complex() else tensor).double().numpy()
 

@@ -180,7 +180,7 @@ def _grouped(rows: Tensor, per_batch: int | None, mixed: bool) -> list[Tensor]:
 
 
 def _borrowing(source: object, work: Callable[[], T], *, read_only: bool = True) -> T:
-    """``work()`` with random transforms drawn from fixed seeds. What the dataset counts, caches or opens is forgotten.
+    """The result of ``work()``, with random transforms drawn from fixed seeds and the dataset put back afterwards.
 
     Its arrays may be most of the memory, so they are copied only if it fails with them locked.
     """

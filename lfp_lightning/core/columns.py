@@ -13,7 +13,7 @@ _NUMBERS = {"float": torch.float64, "int": torch.int64, "bool": torch.bool}
 
 
 class Packer:
-    """Packs the readings that are new since its last call, so a growing history costs about the same each time.
+    """A packer of a growing history into columns. Each call packs only the new readings, so costs about the same.
 
     Args:
         thin: Keep a key's snapshots only in the first 16 readings, in 8 of each later doubling, and in the last two.

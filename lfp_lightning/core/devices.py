@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def has_float64(device: torch.device) -> bool:
-    """False on a Mac's GPU."""
+    """Whether the device can hold float64 tensors. A Mac's GPU cannot."""
     if device.type in ("cpu", "cuda"):
         return True
     try:

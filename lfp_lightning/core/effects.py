@@ -118,7 +118,10 @@ def _refuse(action: str, *_: object, **__: object) -> NoReturn:
 
 
 def _alone(real: Callable, group: Any, *args: object, **kwargs: object) -> object:
-    """All ranks replay the same batch, so a gather would not give what it gives in training, if they came at all."""
+    """Run a collective operation on a lone rank or for a sharded weight, and refuse any other.
+
+    All ranks replay the same batch, so a gather would not give what it gives in training, if they came at all.
+    """
     callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
     is_allowed = group.size() == 1 or any(module.startswith(_SHARDING) for module in callers)
     return real(group, *args, **kwargs) if is_allowed else _refuse("talks to the other ranks")
@@ -162,7 +165,7 @@ _DIVERTED: list[tuple[str, str, str, Callable | str]] = [
 
 
 def _undiverted(function: Callable, /, *args: object, **kwargs: object) -> object:
-    """Call it with nothing diverted, since the scratch folder is itself made of real files."""
+    """Call ``function`` with nothing diverted, since the scratch folder is itself made of real files."""
     patches, _here.patches = _here.patches, None
     try:
         return function(*args, **kwargs)

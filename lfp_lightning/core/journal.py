@@ -12,7 +12,9 @@ Marks = tuple[int, int, int]
 
 
 class Journal:
-    """What each place held when it was noted. Nothing is copied deeply, so aliases and closures stay what they were.
+    """A record of what each container and variable held when it was noted.
+
+    Nothing is copied deeply, so aliases and closures stay what they were.
 
     Attributes:
         empty: Containers that held nothing. A module has a dozen, so they are not copied.
@@ -71,7 +73,7 @@ class Journal:
 
 
 def _restore_dict(mapping: dict, saved: dict) -> None:
-    """It is emptied only if its order has changed, since another thread may be reading it."""
+    """Put ``saved`` back into ``mapping``. Another thread may be reading that, so only a new order empties it."""
     for key in mapping.keys() - saved.keys():
         del mapping[key]
     if not _identical(mapping, saved):

@@ -11,7 +11,7 @@ ABSENT = object()
 
 @cache
 def is_users(module: str) -> bool:
-    """Whether that is the user's own code. A library's globals are its caches and registries, which must last."""
+    """Whether a module is the user's own code. A library's globals are its caches and registries, which must last."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     is_installed = "site-packages" in file or "dist-packages" in file
     return not is_installed and module.partition(".")[0] not in (*sys.stdlib_module_names, "lfp_lightning")
@@ -28,7 +28,7 @@ def read(owner: object, name: str) -> object:
 
 
 def write(owner: object, name: str, value: object) -> None:
-    """The inverse of :func:`read`."""
+    """Set what :func:`read` reads, or delete it for ``ABSENT``."""
     if type(owner) is dict:
         owner.pop(name) if value is ABSENT else owner.update({name: value})
     elif isinstance(owner, type):
@@ -54,7 +54,7 @@ class Patches:
         self.wrappers: dict[int, Callable] = {}  # by the id of what they wrap
 
     def wrap(self, owner: object, name: str, wrapping: Callable[[Callable], Callable]) -> None:
-        """Put ``wrapping(function)`` in its place, once. TypeError for a class that is written in C."""
+        """Replace a function of ``owner`` by ``wrapping(function)``, once. TypeError for a class written in C."""
         if (owner, name) not in self._made:
             function = getattr(owner, name)
             function = getattr(function, "unpatched", function)  # a base class may have been wrapped already

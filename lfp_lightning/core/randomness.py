@@ -26,7 +26,10 @@ def restorer(generator: Generator | ModuleType) -> Callable[[], object]:
 
 
 def is_global(generator: object) -> bool:
-    """Whether that is what :func:`borrowed_randomness` always puts back. A function imported by name leads to it."""
+    """Whether a generator is a global one, which :func:`borrowed_randomness` always puts back.
+
+    A function that was imported by name leads to such a generator.
+    """
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     defaults = [torch.default_generator, *torch.cuda.default_generators, bits]
     owners = [getattr(function, "__self__", None) for function in (random.random, np.random.rand)]

@@ -79,7 +79,7 @@ class Reach:
         self._stored: set[str] = set()
 
     def _defer(self, item: object, attributes: dict[str, object]) -> Parts:
-        """Those of the attributes that must be reached now."""
+        """The attributes of ``item`` that must be reached now. The others may wait until they are asked for."""
         raise NotImplementedError
 
     def _keep(self, array: np.ndarray) -> None:

@@ -23,7 +23,7 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, 
 
 
 class WithheldError(NotApplicableError):
-    """The model or the data used something that belongs to the run alone."""
+    """Raised when the model or the data uses something that belongs to the run alone."""
 
 
 class Silence:
@@ -115,7 +115,7 @@ def if_shared(item: object, attributes: Iterable[object]) -> Withheld | None:
 
 
 def _has_other_threads() -> bool:
-    """Whether one of them is in the user's code."""
+    """Whether another thread is in the user's code."""
     others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
     return any(is_users(str(frame.f_globals.get("__name__"))) for top in others for frame, _ in walk_stack(top))
 

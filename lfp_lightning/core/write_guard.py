@@ -79,7 +79,7 @@ class WriteGuard(TorchFunctionMode):
         self._headers: dict[int, tuple[Tensor, Tensor, bool, bool]] = {}
 
     def add(self, tensors: Sequence[Tensor], checked: Sequence[Tensor]) -> None:
-        """Guard these too."""
+        """Guard ``tensors`` too, and note the versions of those that are ``checked``."""
         self._unindexed += tensors
         self.checked |= {tensor: VERSION.of(tensor) for tensor in checked if not tensor.is_inference()}
 
@@ -197,7 +197,7 @@ class WriteGuard(TorchFunctionMode):
 
 
 def undo_all(steps: list[Callable[[], object]]) -> None:
-    """Take them from the last to the first. One that fails does not keep the others from being taken."""
+    """Run ``steps`` from the last to the first, and empty the list. One that fails does not stop the others."""
     with ExitStack() as stack:
         for step in steps:
             stack.callback(step)

@@ -48,7 +48,7 @@ class Comparison:
     axis: int = -1
 
     def scales(self, *, is_reused: bool) -> Iterator[tuple[Scale, int]]:
-        """Those that the values admit, with their axis. ``is_reused`` says that the loss takes ``varied`` twice."""
+        """The scales that the values admit, with their axis. ``is_reused`` means the loss takes ``varied`` twice."""
         goal, now = self.goal, plain(self.varied.tensor).detach()
         axes = [axis for axis in dict.fromkeys((goal.ndim - 1, 1)) if 0 < axis < goal.ndim and goal.shape[axis] > 1]
         if self.form == "sum" and is_reused and self._is_squashed() and ((goal == 0) | (goal == 1)).all():
@@ -108,7 +108,7 @@ def _likelihood(value: Value) -> Iterator[Comparison]:
 
 
 def _sum(value: Value, recorder: Recorder) -> Iterator[Comparison]:
-    """What is learned in a sum, against all that is given in it: ``u'' + a + b`` has the target ``−(a + b)``."""
+    """The comparisons of what is learned in a sum with all that is given: ``u'' + a + b`` has the target −(a + b)."""
     learned: list[tuple[int, Value]] = []
     given: list[tuple[int, Value | float]] = []
     waiting = [(1, value)]

@@ -78,12 +78,16 @@ def find_recipes(tail: Tail, recorder: Recorder, declared: Sequence[Value] = ())
 
 
 def _around(tail: Tail, predictions: Sequence[Value]) -> set[Value]:
-    """What led to these predictions is the network, and what follows from them is their terms."""
+    """The values that led to these predictions, which are the network, and those that follow, which are their terms."""
     return {*below(predictions), *tail.above(predictions)}
 
 
 def _candidates(part: Value, recorder: Recorder) -> list[tuple[int, Comparison]]:
-    """Those nearest to the loss first. A product is more often a mask, and a target of zero may hide a real one."""
+    """The comparisons in one part of a loss, in the order in which to try them.
+
+    Those nearest to the loss come first. Products come late, since they are more often masks, and targets of zero last,
+    since they may hide a real one.
+    """
 
     def rank(candidate: tuple[int, Comparison]) -> int:
         form = candidate[1].form
@@ -149,7 +153,10 @@ def valid_labels(comparison: Comparison) -> tuple[Tensor, Tensor]:
 
 
 def _masking(trial: Trial, comparison: Comparison) -> Literal["nothing", "label", "anything"]:
-    """Most losses use nothing but a prediction and a target, and their readings then need no trial."""
+    """What may keep elements out of a term: nothing, an ignored label, or anything.
+
+    Most losses use nothing but a prediction and a target, and their readings then need no trial.
+    """
     for value in trial.path:
         is_own = value.name in SUMS or (value is comparison.result and comparison.form != "product")
         own = comparison.given if is_own else ()
@@ -160,7 +167,7 @@ def _masking(trial: Trial, comparison: Comparison) -> Literal["nothing", "label"
 
 
 def _with_level(recipe: Recipe, levels: Tensor, target: Tensor) -> Recipe:
-    """Where an axis holds quantiles of one target, the one nearest to the median is read."""
+    """``recipe`` with the quantile that it reads: where an axis holds several, the one nearest to the median."""
     for axis in range(1, levels.ndim):
         along = levels.movedim(axis, 0).flatten(1).nanmedian(1).values
         repeats = torch.equal(target.nan_to_num(), target.narrow(axis, 0, 1).expand_as(target).nan_to_num())
@@ -173,7 +180,7 @@ def _with_level(recipe: Recipe, levels: Tensor, target: Tensor) -> Recipe:
 
 
 def _medians(found: Sequence[tuple[Recipe, Comparison]]) -> Iterator[tuple[Recipe, Comparison]]:
-    """Of several terms that are quantiles of one target, the one nearest to the median stands for all."""
+    """The terms, with those that are quantiles of one target merged into the one nearest to the median."""
     if all(recipe.level == 0.5 for recipe, _ in found):
         yield from found
         return

@@ -20,7 +20,7 @@ def ancestors(starts: Iterable[Node | None]) -> Iterator[Node]:
 
 
 def weights(starts: Iterable[Node | None]) -> Iterator[nn.Parameter]:
-    """Those that lie below ``starts``, nearest first."""
+    """The parameters that lie below ``starts``, nearest first."""
     leaves = (getattr(node, "variable", None) for node in ancestors(starts))
     return (leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
 

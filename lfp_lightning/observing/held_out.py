@@ -23,7 +23,7 @@ _MOST_SHARED = 0.9  # of the held-out rows that may be among the training probe'
 
 
 class NotHeldOutError(NotApplicableError):
-    """The validation batches can only be read as the training set once more."""
+    """Raised when the validation batches can only be read as the training set once more."""
 
 
 def observe_held_out(model: nn.Module, batches: Sequence[object], training: Observation | None) -> Observation:
@@ -71,7 +71,7 @@ def _with_a_loss(blank: Script, model: nn.Module, batch: object, training: Obser
 
 
 def _mode_after(model: nn.Module, hook: str) -> Mode:
-    """Eval mode, unless the module has a hook that leaves some of its parts as they are in training."""
+    """The mode that ``hook`` leaves the module in: eval mode, unless it overrides that to keep parts in training."""
     if not overrides(model, hook):
         return Mode()
     with stepping(model, None, 0):

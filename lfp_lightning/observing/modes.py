@@ -35,7 +35,7 @@ class Mode:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Mode":
-        """The one that the module is in."""
+        """The mode that ``model`` is in."""
         on = [(name, _is_batch_norm(module)) for name, module in model.named_modules() if module.training]
         return cls(tuple(name for name, is_norm in on if not is_norm), tuple(name for name, is_norm in on if is_norm))
 
@@ -85,7 +85,7 @@ class Mode:
 
 
 class _Steadied(StepGuard):
-    """Lets dropout drop nothing, and notes the modules that drop or that draw random numbers."""
+    """A guard under which dropout drops nothing. It notes the modules that drop or that draw random numbers."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)

@@ -28,7 +28,10 @@ from lfp_lightning.observing.what_if import loss_at
 
 
 class ProbeChanged(BaseException):
-    """The step no longer makes of its batches what it made at first. No plugin's ``except Exception`` may hide that."""
+    """Raised when the step makes something else of its batches than at first.
+
+    It is no Exception, so that a plugin's ``except Exception`` cannot hide it.
+    """
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def _close(one: Tensor | None, other: Tensor | None) -> bool:
 
 
 class Observation:
-    """Replays ``batches`` once, to learn the loss's terms and the network's call. Use it in eval mode.
+    """The loss's terms and the network's call, as one replay of ``batches`` shows them. Use it in eval mode.
 
     Attributes:
         batches: Those that gave a loss. One batch that is served again and again is there once.
@@ -267,7 +270,7 @@ class Observation:
 
     @property
     def first_seen(self) -> list[Term]:
-        """The main term in each batch, likewise."""
+        """The main term in each batch. Its prediction has a shape and no values."""
         main = next(iter(self._names), None)
         return [seen.terms[main] for seen in self._seen if main in seen.terms]
 
@@ -379,7 +382,7 @@ class Observation:
         return float(torch.stack(found).cpu().double() @ torch.tensor(rows).double()) / sum(rows)
 
     def _direct_look(self, model: nn.Module, check: bool) -> Look | None:
-        """Where the only term is just the network's output, the step need not be recorded, nor its graph built."""
+        """A look that neither records the step nor builds its graph; None unless the only term is just the output."""
         call, y, direct = self.call, self.y, self._direct
         if direct is None or call is None or y is None or self.differentiates:
             return None

@@ -44,7 +44,7 @@ class Found:
 
     @property
     def operation(self) -> Operation | None:
-        """The one that compares, unless the term was declared."""
+        """The operation that compares the prediction with the target; None for a declared term."""
         return None if self.key[0] == "declared" else self.result.operation
 
 
@@ -56,7 +56,7 @@ class TermReader:
         self._declared: dict[int, Recipe] = {}
 
     def __call__(self, run: Replay) -> list[Found]:
-        """What the step declared, and then what its loss compares."""
+        """The terms of a replay: those that the step declared, and then those that its loss compares."""
         with torch.enable_grad():
             found = [self._declared_term(run, index, one) for index, one in enumerate(run.declarations)]
             if (tail := run.tail) is None:

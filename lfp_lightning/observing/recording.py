@@ -25,7 +25,7 @@ _METADATA = {"size", "dim", "numel", "len", "item", "is_floating_point", "is_com
 
 
 class EndOfStep(BaseException):
-    """Ends a replay early. It is no Exception, so that a step's own ``except`` lets it through."""
+    """The signal that ends a replay early. It is no Exception, so that a step's own ``except`` lets it through."""
 
     def __init__(self, value: object = None) -> None:
         self.value = value
@@ -54,7 +54,7 @@ class Log(dict[str, object]):
     """What a step passes to ``log`` and ``log_dict``."""
 
     def listen_to(self, model: nn.Module) -> None:
-        """Stand in for those methods of a LightningModule. The rehearsal that this is called in undoes it."""
+        """Stand in for a LightningModule's ``log`` and ``log_dict``, until the enclosing rehearsal ends."""
         if hasattr(model, "log_dict"):
             vars(model).update(log=self.log, log_dict=self.log_dict)
 
@@ -66,7 +66,7 @@ class Log(dict[str, object]):
 
 
 class StepGuard(WriteGuard):
-    """Under manual optimisation, ends a step at its first backward pass, before any weight can move."""
+    """A guard that ends a step under manual optimisation at its first backward pass, before any weight can move."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class StepGuard(WriteGuard):
 
 
 class Recorder(StepGuard):
-    """Notes what a step does.
+    """A guard that records a step's operations, its calls of modules and what it logs.
 
     Args:
         owners: As in :class:`Tape`.

@@ -16,7 +16,7 @@ from lfp_lightning.observing.recording import EndOfStep, StepGuard
 
 
 class _Proxy:
-    """Reads come from the real object. Writes stay here."""
+    """A stand-in that reads from the real object and keeps what is written to itself."""
 
     def __init__(self, real: Any, **own: Any) -> None:
         vars(self).update(own, _real=real)
@@ -39,7 +39,7 @@ def _inert_optimizers(module: Any, *args: object, **kwargs: object) -> object:
 
 
 def _silence(module: nn.Module) -> None:
-    """Nothing is logged, and under manual optimisation the step ends before any weight moves."""
+    """Make a LightningModule log and print nothing, and end a manually optimised step before any weight moves."""
     if hasattr(type(module), "log_dict"):
         silence, optimizers = Silence(), partial(_inert_optimizers, module)
         vars(module).update(log=silence, log_dict=silence, print=silence)

@@ -16,7 +16,7 @@ from lfp_lightning.observing.replaying import Replay, call_step, loss_in, replay
 
 @dataclass(frozen=True)
 class Script:
-    """What to replay.
+    """The settings of a replay: which step is run, in which mode, and which of its numbers is the loss.
 
     Attributes:
         method: ``"training_step"``, ``"validation_step"`` or ``"test_step"``.
@@ -40,7 +40,7 @@ class Script:
 
     @contextmanager
     def setting(self, model: nn.Module) -> Iterator[None]:
-        """The mode, for a module that is in eval mode, and the Trainer's word that it is validating."""
+        """A context that puts a module from eval mode into ``mode``, and to evaluate, its Trainer into validation."""
         trainer = trainer_of(model)
         stage = trainer.state.stage if self.evaluates and trainer is not None and trainer.training else None
         try:

@@ -47,7 +47,7 @@ class Operation:
     owner: nn.Module | None
 
     def __call__(self, tensor_of: Callable[["Value"], Tensor]) -> Sequence[Tensor]:
-        """Its results for other operands."""
+        """The operation's results when each operand is replaced by ``tensor_of(operand)``."""
         args = [_swapped(item, Value, tensor_of) for item in self.args]
         kwargs = {key: _swapped(item, Value, tensor_of) for key, item in self.kwargs.items()}
         if self.writes and isinstance(args[0], Tensor):
@@ -132,7 +132,7 @@ def _key(tensor: Tensor) -> object:
 
 
 class Tape:
-    """Notes each operation on a tensor that has a gradient, or that was made of one.
+    """A record of the operations on each tensor that has a gradient, or that was made of one.
 
     Args:
         owners: Whether to note the module that calls each, which is slow.
@@ -229,7 +229,7 @@ class Tail:
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """Equal for two steps that took the same way through the source."""
+        """A key that is equal for two steps that took the same way through the source."""
         return tuple((v.kind, v.tensor.ndim, v.operation and (v.name, v.operation.site[:2])) for v in self.values)
 
     def above(self, starts: Iterable[Value], held: Collection[Value] = ()) -> list[Value]:

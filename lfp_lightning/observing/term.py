@@ -42,7 +42,7 @@ class Term:
 
     @property
     def task(self) -> str:
-        """``"regression"`` or ``"classification"``."""
+        """The kind of problem: ``"regression"`` or ``"classification"``."""
         return "regression" if self.class_axis is None else "classification"
 
     @property
