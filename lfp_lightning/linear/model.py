@@ -29,7 +29,7 @@ def _like(old: Tensor, new: Tensor) -> Tensor:
 
 
 class LinearModel:
-    """Keeps the network's initial weights, so that it goes on describing the start while the network trains.
+    """The linear model of a network at its initial weights, which it keeps while the network trains.
 
     A closed-form kernel serves all outputs alike, so α is (n, outputs). A measured one couples them, so its rows are
     pairs of a point and an output, and α is (n · outputs, 1).

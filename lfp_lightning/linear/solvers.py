@@ -27,7 +27,7 @@ class Descent:
 
 
 class Solver(ABC):
-    """Gives the linear model's outputs on the training points after any number of steps."""
+    """A solver of full-batch descent, which gives the outputs on the training points after any number of steps."""
 
     @abstractmethod
     def outputs(self, steps: Sequence[int]) -> Iterator[Tensor]:
@@ -42,7 +42,7 @@ class Solver(ABC):
         """For each of the errors, the first step at which it is at or below the threshold."""
 
     def readout(self, output: Tensor) -> Tensor:
-        """From the network's raw output to what is compared with the target."""
+        """The network's raw output on the scale on which it is compared with the target."""
         return output
 
     def _scan(self, steps: Sequence[int], error_of: ErrorOf, threshold: float) -> list[tuple[int | None, int | None]]:

@@ -13,7 +13,7 @@ _MIN_POINTS_TO_SORT = 2**14
 
 
 class KernelDescent:
-    """``h = h_ini + K(·, X) α``, where α takes SGD's steps on the loss ``Σ‖h − y‖² / 2n``.
+    """SGD on the kernel model ``h = h_ini + K(·, X) α``, with the loss ``Σ‖h − y‖² / 2n``.
 
     The weights of a linearised network are ``θ₀ + Jᵀα``, so learning rates, mini-batches and momentum enter α exactly
     as they enter the weights. A step costs O(n) on a line under the closed-form kernel, and O(batch · n) for a

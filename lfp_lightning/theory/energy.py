@@ -12,7 +12,7 @@ from lfp_lightning.theory.kernel import Kernel, as_points, as_targets
 
 
 def fp_energy(kernel: Kernel, x: Tensor, y: Tensor) -> float:
-    """``E = yᵀK⁻¹y``: the least ``∫ ‖ĥ‖² / γ dξ / (2π)^d`` of any function with the values ``y`` at ``x``.
+    """The FP-energy ``E = yᵀK⁻¹y``: the least ``∫ ‖ĥ‖² / γ dξ / (2π)^d`` of any function that is ``y`` at ``x``.
 
     This is the energy of h_∞. It is a lower bound on that of the function that was sampled, and rises to it as the
     points grow dense.
@@ -61,8 +61,9 @@ def error_bound(
     energy: float | None = None,
     delta: float = 0.05,
 ) -> ErrorBound:
-    """``E (h_∞ − f*)² ≤ E_γ(f*) · C_γ · (2 + 4 √(2 ln(4/δ))) / √n``, with probability ``1 − δ`` over the sample.
+    """The bound of Eq. 4 on the test error of h_∞.
 
+    ``E (h_∞ − f*)² ≤ E_γ(f*) · C_γ · (2 + 4 √(2 ln(4/δ))) / √n``, with probability ``1 − δ`` over the sample.
     The paper leaves C_γ open; a Rademacher argument gives ``2 sup K(x, x)``.
 
     Args:

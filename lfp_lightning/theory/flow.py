@@ -24,7 +24,7 @@ def require_memory_for(size: int) -> None:
 
 
 class LFPFlow:
-    """``∂ĥ/∂t = −γ(ξ) (ĥ_ρ − f̂*_ρ)``, solved exactly through the eigenvectors of the kernel on the data.
+    """The LFP flow ``∂ĥ/∂t = −γ(ξ) (ĥ_ρ − f̂*_ρ)``, solved exactly in the kernel's eigenbasis on the data.
 
     Time is in the units of gradient flow on the loss ``Σ ρᵢ ‖h(xᵢ) − yᵢ‖² / 2``, so one small step at rate lr lasts lr.
     Setting up costs O(n³) time and O(n²) memory, and then every time costs the same. Repeated inputs are fitted to the

@@ -16,7 +16,7 @@ _MAX_WAVES = 2**20
 
 @dataclass(frozen=True)
 class PowerLawKernel(Kernel):
-    """``γ = (‖ξ‖² + cutoff²)^(−exponent / 2)``, in any dimension below the exponent.
+    """The kernel of the power law ``γ = (‖ξ‖² + cutoff²)^(−exponent / 2)``, in any dimension below the exponent.
 
     With no cutoff this is the polyharmonic kernel ``±δ^(exponent − d)``, whose limit on a line is the linear spline for
     exponent 2 and the natural cubic spline for 4. Its γ(0) is infinite, so it has a flow but no stable steps. With a
@@ -69,7 +69,7 @@ class PowerLawKernel(Kernel):
 
 @dataclass(frozen=True)
 class ExponentialKernel(Kernel):
-    """``γ = exp(−decay·‖ξ‖)``, the fall-off of a smooth activation, in any dimension."""
+    """The kernel of ``γ = exp(−decay·‖ξ‖)``, the fall-off of a smooth activation, in any dimension."""
 
     decay: float
 
@@ -87,9 +87,10 @@ class ExponentialKernel(Kernel):
 
 @dataclass(frozen=True)
 class GammaKernel(Kernel):
-    """``K = Σ γ(‖ξ‖) cos ξ·(x − x′) / period^d`` over the waves that fit a periodic box: any γ, even an increasing one.
+    """The kernel of any γ, even an increasing one, on a periodic box.
 
-    The number of waves grows as ``(period · max_frequency / π)^d``, so this is for one to three dimensions.
+    It is ``K = Σ γ(‖ξ‖) cos ξ·(x − x′) / period^d``, over the waves that fit the box. The number of waves grows as
+    ``(period · max_frequency / π)^d``, so this is for one to three dimensions.
 
     Args:
         function: γ, from a tensor of ‖ξ‖ to rates from 0 up. If it is infinite at 0, the mean is learned at once.

@@ -29,7 +29,7 @@ class WideKernels(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """``mean`` of shape ``(m, ...)``, like the targets, and the ``covariance`` ``(m, m)`` that each output has."""
+    """A Gaussian law: its ``mean`` ``(m, ...)``, like the targets, and the ``covariance`` ``(m, m)`` of each output."""
 
     mean: Tensor
     covariance: Tensor
@@ -38,7 +38,9 @@ class Gaussian(NamedTuple):
 def wide_kernels(
     x: Tensor, gains: Sequence[float], bias_stds: Sequence[float], activation: str = "relu"
 ) -> WideKernels:
-    """Kₗ = gainₗ² E[σ(z) σ(z′)] + bias_stdₗ² and Θₗ = Kₗ + gainₗ² E[σ′(z) σ′(z′)] Θₗ₋₁, with (z, z′) ~ N(0, Kₗ₋₁).
+    """The NNGP kernel K and the tangent kernel Θ of an infinitely wide network.
+
+    Kₗ = gainₗ² E[σ(z) σ(z′)] + bias_stdₗ² and Θₗ = Kₗ + gainₗ² E[σ′(z) σ′(z′)] Θₗ₋₁, with (z, z′) ~ N(0, Kₗ₋₁).
 
     Args:
         x: Inputs of shape ``(n, d)``.
@@ -63,10 +65,10 @@ def wide_kernels(
 
 
 def nngp_posterior(kernels: WideKernels, y: Tensor, *, noise_variance: float = 0.0) -> Gaussian:
-    """N(K₊ₓ Kₓₓ⁻¹ y, K₊₊ − K₊ₓ Kₓₓ⁻¹ Kₓ₊): networks that fit by chance, or whose last layer alone was trained.
+    """The NNGP posterior: the law of wide networks that fit by chance, or whose last layer alone was trained.
 
-    The kernels' first ``len(y)`` points x are the sample, and the result describes the others, +. A tolerance τ on
-    the fit acts, to second order, as a ``noise_variance`` of τ²/3.
+    It is N(K₊ₓ Kₓₓ⁻¹ y, K₊₊ − K₊ₓ Kₓₓ⁻¹ Kₓ₊). The kernels' first ``len(y)`` points x are the sample, and the result
+    describes the others, +. A tolerance τ on the fit acts, to second order, as a ``noise_variance`` of τ²/3.
 
     Args:
         kernels: Of the sample's points, then the queries.
@@ -88,10 +90,10 @@ def nngp_posterior(kernels: WideKernels, y: Tensor, *, noise_variance: float = 0
 
 
 def ntk_ensemble(kernels: WideKernels, y: Tensor) -> Gaussian:
-    """N(Θ₊ₓ Θₓₓ⁻¹ y, B K Bᵀ) with B = [−Θ₊ₓ Θₓₓ⁻¹, I]: networks with all layers trained by gradient descent.
+    """The law of wide networks with all layers trained by gradient descent.
 
-    This is no Gaussian process conditioned on the sample, neither with K nor with Θ. Points are as in
-    :func:`nngp_posterior`.
+    It is N(Θ₊ₓ Θₓₓ⁻¹ y, B K Bᵀ), with B = [−Θ₊ₓ Θₓₓ⁻¹, I]. This is no Gaussian process conditioned on the sample,
+    neither with K nor with Θ. Points are as in :func:`nngp_posterior`.
 
     Args:
         kernels: Of the sample's points, then the queries.

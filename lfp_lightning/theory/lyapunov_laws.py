@@ -15,9 +15,10 @@ from lfp_lightning.core.errors import UsageError
 
 
 def gaussian_exponents(width: int, gain: float = 1.0, *, slope: float = 1.0) -> Tensor:
-    """λᵢ = ln(gain |slope| / √w) + (ln 2 + ψ((w − i + 1)/2))/2, of shape ``(width,)``.
+    """The Lyapunov exponents of a product of Gaussian matrices, of shape ``(width,)``.
 
-    These are the exponents of a linear network, and of a bias-free one at the origin, where σ′(0) = ``slope``.
+    λᵢ = ln(gain |slope| / √w) + (ln 2 + ψ((w − i + 1)/2))/2. These are the exponents of a linear network, and of a
+    bias-free one at the origin, where σ′(0) = ``slope``.
 
     Example:
         >>> gaussian_exponents(4).round(decimals=5).tolist()

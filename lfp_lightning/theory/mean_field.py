@@ -15,9 +15,10 @@ _LOG_VARIANCES = (-40.0, 40.0)
 
 
 def mean_field_exponent(gain: float, bias_std: float = 0.0, *, activation: Activation = "tanh") -> float:
-    """½ ln χ₁, with χ₁ = gain² E σ′(√q z)² at the fixed point q = gain² E σ(√q z)² + bias_std², for z ~ N(0, 1).
+    """The top Lyapunov exponent at infinite width, ½ ln χ₁.
 
-    A network of width w lies O(1/w) below it, which near the edge of chaos is enough to change the sign.
+    χ₁ = gain² E σ′(√q z)² at the fixed point q = gain² E σ(√q z)² + bias_std², for z ~ N(0, 1). A network of width w
+    lies O(1/w) below that exponent, which near the edge of chaos is enough to change the sign.
 
     Args:
         gain: The weights' standard deviation, times √width.

@@ -30,7 +30,7 @@ class Product(ABC):
 
 
 def _tiles(block: Block, x: Tensor, x2: Tensor) -> Iterator[tuple[slice, slice, Tensor, bool]]:
-    """Rows, columns, values, and whether the tile also stands for its mirror image, which is then left out."""
+    """The tiles of a kernel matrix: rows, columns, values, and whether each stands for its mirror image too."""
     symmetric = x2 is x
     width = _TILE * max(1, _TILE // len(x))
     for top in range(0, len(x), _TILE):
@@ -60,7 +60,7 @@ class StoredProduct(Product):
 
 
 class TiledProduct(Product):
-    """Keeps no matrix: O(n + m) memory, and n·m kernel values a product."""
+    """A product that rebuilds the matrix tile by tile: O(n + m) memory, and n·m kernel values each time."""
 
     def __init__(self, block: Block, x: Tensor, centres: Tensor) -> None:
         self._block, self._x, self._centres = block, x, centres
@@ -81,7 +81,7 @@ class TiledProduct(Product):
 
 
 class RememberedProduct(Product):
-    """Answers from earlier products wherever ``α`` lies in the span of earlier arguments.
+    """A product that answers from earlier ones wherever ``α`` lies in the span of earlier arguments.
 
     Full-batch descent never leaves the Krylov space of K and its first residual, and to rounding that space has a few
     hundred dimensions however long the run. So k true products serve every step, each of which then costs O(n·k), as
@@ -168,10 +168,11 @@ def matrix_product(block: Block, x: Tensor, centres: Tensor) -> Product:
 
 
 class LineProduct(Product):
-    """``K = constant + bilinear·xx′ + linear·|x − x′| + cubic·|x − x′|³`` on a line, in O(n + m) by prefix sums.
+    """The product on a line with ``K = constant + bilinear·xx′ + linear·|x − x′| + cubic·|x − x′|³``.
 
-    For odd p, ``|x − c|^p = 2 (x − c)₊^p − (x − c)^p``, and each side is a polynomial in c. So four running sums of
-    ``α cᵏ`` over the sorted centres give every row. They advance a stretch at a time, which stays in the cache.
+    Prefix sums give it in O(n + m). For odd p, ``|x − c|^p = 2 (x − c)₊^p − (x − c)^p``, and each side is a polynomial
+    in c. So four running sums of ``α cᵏ`` over the sorted centres give every row. They advance a stretch at a time,
+    which stays in the cache.
     """
 
     _STRETCH = 2**14

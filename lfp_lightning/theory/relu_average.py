@@ -19,7 +19,7 @@ from lfp_lightning.theory.sphere import coordinate_rule
 
 
 class Moments(NamedTuple):
-    """A, B and C above."""
+    """The moments of the initial weights: ``A = ⟨a² + r²⟩``, ``B = ⟨a² r²⟩`` and ``C = ⟨a²⟩``."""
 
     cubic: float
     linear: float
@@ -42,7 +42,7 @@ def _mean_absolute_coordinate(dimension: int) -> float:
 
 
 def uniform_bias_block(x: Tensor, x2: Tensor, moments: Moments, bias_range: float) -> Tensor:
-    """The closed form for c uniform on ``[−R, R]``, exact while ``R ≥ ‖x‖``."""
+    """The kernel matrix for c uniform on ``[−R, R]``, in a closed form that is exact while ``R ≥ ‖x‖``."""
     d = x.shape[1]
     terms = uniform_bias_terms(moments, bias_range, d)
     delta = distances(x, x2)
@@ -68,7 +68,7 @@ def gaussian_bias_nodes(reach: float, dimension: int, bias_std: float) -> tuple[
 
 
 def gaussian_bias_block(x: Tensor, x2: Tensor, moments: Moments, bias_std: float) -> Tensor:
-    """For c drawn from N(0, σ²): closed in c, and by quadrature over the two components of u that matter."""
+    """The kernel matrix for c from N(0, σ²): closed in c, and by quadrature over two components of u."""
     d = x.shape[1]
     inner = x @ x2.T
 

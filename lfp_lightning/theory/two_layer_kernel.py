@@ -30,10 +30,11 @@ _COST_OF_A_GAUSSIAN_NODE = 20  # in terms of the smooth quadrature
 
 @dataclass(frozen=True)
 class TwoLayerKernel(Kernel):
-    """``K(x, x′) = ⟨∇f(x)·∇f(x′)⟩`` for one neuron ``f = a σ(w·x + ‖w‖ c)`` at initialisation.
+    """The tangent kernel of the two-layer network of Eq. 5, at infinite width.
 
-    This is the tangent kernel of Eq. 5 at infinite width, with its absolute time scale, in any input dimension. For
-    ReLU with uniform biases it is a closed form; the other cases use quadratures that are good to about 10⁻⁷.
+    It is ``K(x, x′) = ⟨∇f(x)·∇f(x′)⟩`` for one neuron ``f = a σ(w·x + ‖w‖ c)`` at initialisation, with its absolute
+    time scale, in any input dimension. For ReLU with uniform biases it is a closed form; the other cases use
+    quadratures that are good to about 10⁻⁷.
 
     Args:
         a_scale: The root mean square of a.

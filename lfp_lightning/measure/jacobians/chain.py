@@ -66,7 +66,7 @@ class OffersLayers(Protocol):
 
 @dataclass
 class Dense:
-    """h ↦ σ(W h + b) with σ acting on each unit alone, whose Jacobian is known in closed form."""
+    """A dense layer h ↦ σ(W h + b), with σ acting on each unit alone, whose Jacobian is known in closed form."""
 
     weight: Tensor
     bias: Tensor | None

@@ -34,9 +34,10 @@ class Growth(NamedTuple):
 
 
 def qr_growth(jacobians: Iterable[Jacobian], block: Tensor) -> Growth:
-    """Σₗ log |Rₗ,ᵢᵢ|, where Jₗ Qₗ₋₁ = Qₗ Rₗ and Q₀ spans the block. Holds a few layers at a time.
+    """Log growth by the QR method: Σₗ log |Rₗ,ᵢᵢ|, where Jₗ Qₗ₋₁ = Qₗ Rₗ and Q₀ spans the block.
 
-    The sum is the same if QR waits for several layers, so it waits for as long as the vectors stay distinguishable.
+    It holds a few layers at a time. The sum is the same if QR waits for several layers, so it waits for as long as the
+    vectors stay distinguishable.
     """
     block, _ = orthonormalise(block)
     total, by_layer = block.new_zeros(block.shape[:2]), []
@@ -55,7 +56,10 @@ def qr_growth(jacobians: Iterable[Jacobian], block: Tensor) -> Growth:
 
 
 class _Step(NamedTuple):
-    """``strain`` is the share of the safe range of floating point that the vectors' lengths and angles used up."""
+    """The block and its log growth after one QR step.
+
+    ``strain`` is the share of the safe range of floating point that the vectors' lengths and angles used up.
+    """
 
     block: Tensor
     total: Tensor
@@ -191,7 +195,10 @@ def _sweep(jacobians: Sequence[Jacobian], block: Tensor, k: int, backward: bool)
 
 
 def _negligible(jacobian: Jacobian) -> Tensor | float:
-    """Well above the rounding error that a lost direction leaves behind, even in an ill-conditioned block."""
+    """The relative size below which a direction counts as lost.
+
+    It is well above the rounding error that such a direction leaves behind, even in an ill-conditioned block.
+    """
     return _resolution(jacobian) ** 0.7 * jacobian.grading()
 
 

@@ -25,7 +25,7 @@ _RANGE = {torch.float32: 40, torch.float64: 200}
 
 
 class DenseJacobian:
-    """J = diag(σ′(W h + b)) W."""
+    """The Jacobian of a :class:`Dense` layer, J = diag(σ′(W h + b)) W."""
 
     def __init__(self, layer: Dense, state: Tensor) -> None:
         if state.shape[1] != layer.weight.shape[1]:
@@ -154,7 +154,10 @@ def _in_precision(layer: Layer, dtype: torch.dtype, state: Tensor) -> object:
 
 
 def _within_range(state: Tensor, set_aside: Tensor | None, layer: Layer) -> tuple[Tensor, Tensor | None]:
-    """The true state is ``state`` · 2^``set_aside``, row by row."""
+    """The state scaled into range by powers of two, wherever the layer is homogeneous, and the powers set aside.
+
+    The true state is ``state`` · 2^``set_aside``, row by row.
+    """
     limit = _RANGE[state.dtype]
     size = _rows(state).abs().amax(1)
     exponent = torch.frexp(size).exponent

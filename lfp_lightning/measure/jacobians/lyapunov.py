@@ -58,7 +58,7 @@ class LyapunovSpectrum:
 
     @property
     def dead(self) -> Tensor:
-        """Shape ``(n,)``: whether no change of that input reaches the last layer."""
+        """For each input, whether no change of it reaches the last layer, ``(n,)``."""
         return self.per_input[:, 0] == -torch.inf
 
     @property
@@ -67,31 +67,40 @@ class LyapunovSpectrum:
 
     @property
     def death_layer(self) -> Tensor:
-        """Shape ``(n,)``: the index of the layer in which each input dies, and −1 for a survivor."""
+        """The index of the layer in which each input dies, ``(n,)``; −1 for a survivor."""
         lasted = (self.per_input_growth > -torch.inf).sum(1)
         return lasted.clamp(max=self.depth - 1).where(self.dead, -1)
 
     @property
     def exponents(self) -> Tensor:
-        """Shape ``(k,)``: the mean over survivors, and −∞ if there is none."""
+        """The Lyapunov exponents as a mean over the survivors, ``(k,)``; −∞ if there is none."""
         return self._survivors(self.per_input).mean(0)
 
     @property
     def standard_error(self) -> Tensor:
-        """Shape ``(k,)``: of the mean over inputs, for these weights. It is 0 at −∞, and ∞ from a single survivor."""
+        """The standard error of each exponent's mean over inputs, for these weights, ``(k,)``.
+
+        It is 0 at −∞, and ∞ from a single survivor.
+        """
         rows = self._survivors(self.per_input)
         error = rows.std(0) / len(rows) ** 0.5 if len(rows) > 1 else torch.full_like(rows[0], torch.inf)
         return error.where(self.exponents > -torch.inf, 0.0)
 
     @property
     def layer_growth(self) -> Tensor:
-        """Shape ``(L,)``, averaging to the top exponent. With no survivor, over the inputs alive after each layer."""
+        """The mean log growth in each layer, ``(L,)``, which averages to the top exponent.
+
+        With no survivor, the mean is over the inputs that are alive after each layer.
+        """
         growth = self._survivors(self.per_input_growth)
         return growth.where(growth > -torch.inf, torch.nan).nanmean(0).nan_to_num(nan=-torch.inf)
 
     @property
     def regime(self) -> Regime:
-        """Critical where the top exponent is within 0.01, or two standard errors, of zero; dead with no survivor."""
+        """The network's regime by its top exponent: ordered, critical, chaotic or dead.
+
+        It is critical within 0.01, or two standard errors, of zero, and dead with no survivor.
+        """
         top = self.exponents[0].item()
         if top == -torch.inf:
             return "dead"
@@ -112,10 +121,11 @@ def lyapunov_exponents(
     seed: int = 0,
     offset: int = 0,
 ) -> LyapunovSpectrum:
-    """λᵢ = (1/L) log σᵢ(J_L ⋯ J₁), where Jₗ is layer l's Jacobian at the state that an input has reached.
+    """The Lyapunov exponents of a network through its L layers, λᵢ = (1/L) log σᵢ(J_L ⋯ J₁).
 
-    The network is measured in evaluation mode and left as it was, as is torch's random number generator. Its layers
-    run in at least float32, and in float64 for k > 1, where a lost direction must be told from a small one.
+    Jₗ is layer l's Jacobian at the state that an input has reached. The network is measured in evaluation mode and left
+    as it was, as is torch's random number generator. Its layers run in at least float32, and in float64 for k > 1,
+    where a lost direction must be told from a small one.
 
     Args:
         network: A list of layers; a model or function, whose layers are found from its forward pass; or anything with
@@ -222,7 +232,7 @@ def chain_for(network: Network, x: Tensor) -> LayerChain:
 
 
 def random_block(rows: range, seed: int, device: torch.device, p: int, size: int) -> Tensor:
-    """Shape ``(len(rows), p, size)``: vectors that depend only on the seed, their row's index and their own."""
+    """Random vectors ``(len(rows), p, size)`` that depend only on the seed, their row's index and their own."""
     block = np.empty((p, len(rows), size))
     for index, vectors in enumerate(block):
         bits = np.random.PCG64([seed, index])

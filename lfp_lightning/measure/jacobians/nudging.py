@@ -58,5 +58,5 @@ def close(first: Tensor, second: Tensor) -> bool:
 
 
 def same_noise(x: Tensor) -> AbstractContextManager[None]:
-    """Whatever runs next draws the same random numbers as the code inside this context."""
+    """A context after which the same random numbers are drawn again as inside it."""
     return torch.random.fork_rng([] if x.device.type == "cpu" else [x.device], device_type=x.device.type)

@@ -20,7 +20,7 @@ def map_leaves(function: Callable[[object], object], value: Any) -> Any:
 
 
 class Precision(TorchFunctionMode):
-    """Inside this context every torch operation takes and returns ``dtype`` in place of other floating-point types.
+    """A context in which every torch operation takes and returns ``dtype`` in place of other floating-point types.
 
     Example:
         >>> with Precision(torch.float64):

@@ -21,7 +21,7 @@ Source = Literal["input", "embedding", "floating"]
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for a value that depends on the source, which is slot 0."""
+    """A placeholder for a value that depends on the source, which is slot 0."""
 
     index: int
 
@@ -47,7 +47,7 @@ class Operation:
 
 
 class Tape(TorchFunctionMode):
-    """Records one call of ``forward(x)``. ``replacement`` takes the place of the source's own value.
+    """A record of one call of ``forward(x)``. ``replacement`` takes the place of the source's own value.
 
     Attributes:
         start: The value at the source, or None if the call never reached it.

@@ -27,7 +27,7 @@ class Basis(ABC):
 
     @abstractmethod
     def bands(self, values: Tensor) -> Tensor:
-        """Real ``values`` (n, outputs) to complex (G, outputs).
+        """The complex coefficient of real ``values`` (n, outputs) in each band, (G, outputs).
 
         A band of one coefficient gives that coefficient. A band of many has no phase, and gives their amplitude.
         """

@@ -29,7 +29,7 @@ class FourierSum:
         self._kept = _waves(x, frequencies) if len(x) <= self._block else None
 
     def __call__(self, values: Tensor) -> Tensor:
-        """Real ``values`` (n, outputs) to complex coefficients (K, outputs)."""
+        """The complex coefficients (K, outputs) of real ``values`` (n, outputs)."""
         if self._kept is not None:
             total = self._kept @ values
         else:
@@ -64,7 +64,7 @@ class EvenFourierSum:
         return {name: value for name, value in vars(self).items() if name != "_transform"}
 
     def __call__(self, values: Tensor) -> Tensor:
-        """Real ``values`` (n, outputs) to complex coefficients (count, outputs)."""
+        """The complex coefficients (count, outputs) of real ``values`` (n, outputs)."""
         if self._dense is not None:
             return self._dense(values)
         count, columns = len(self.frequencies), []

@@ -20,7 +20,7 @@ _ROWS_THAT_SET_THE_WIDTH = 256
 
 
 def _choose_variance(distances: Tensor) -> float:
-    """A twentieth of the median squared distance, widened until the neighbours outweigh the point itself.
+    """The default δ: a twentieth of the median squared distance, widened until the neighbours outweigh the point.
 
     In high dimension all distances are alike, and the narrower filter would return each point's own value.
     """
@@ -38,7 +38,7 @@ def _average(distances: Tensor, variance: float | None) -> tuple[Tensor, float]:
 
 
 class GaussianFilter:
-    """G is exp(−‖xᵢ − xⱼ‖² / 2δ), with each row scaled to sum to one.
+    """A Gaussian low-pass filter G: the weights exp(−‖xᵢ − xⱼ‖² / 2δ), with each row scaled to sum to one.
 
     It averages over the inputs, or within each target where that is a series, an image or a volume.
 

@@ -38,7 +38,7 @@ def learning_times(steps: Sequence[int], errors: Tensor, threshold: float = 0.1)
 
 
 def peaks_in_bands(spectrum: TargetSpectrum, bands: Bands) -> dict[str, Tensor]:
-    """What :func:`wave_errors` needs in the context: each peak's band, and its share of the target there, (K,).
+    """Each peak's band and its share of the target there, (K,), as the context that :func:`wave_errors` needs.
 
     Nothing where the bands are not those of a Fourier series along the same axes.
     """

@@ -11,7 +11,7 @@ _MOST_VALUES = 1 << 22  # held at once by the sums: 64 MB
 
 
 def has_finufft() -> bool:
-    """False on macOS, where finufft brings an OpenMP of its own that can abort a process that has torch's."""
+    """Whether finufft may be used. On macOS it brings an OpenMP that can abort a process that has torch's."""
     return sys.platform != "darwin"
 
 

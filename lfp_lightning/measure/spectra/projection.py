@@ -49,7 +49,7 @@ def principal_direction(centred: Tensor) -> tuple[Tensor, str | None]:
 
 
 class ProjectionBasis(Basis):
-    """Evenly spaced frequencies of the coordinates ``t`` (n,).
+    """The Fourier basis of evenly spaced frequencies along the coordinates ``t`` (n,).
 
     On a line they are the bins of the interval that the points cover, since between those bins leakage moves a peak.
     The projection of a cloud has no sharp ends, and is sampled more finely.

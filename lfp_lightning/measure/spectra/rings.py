@@ -29,7 +29,7 @@ class _Rings(Basis):
         self.grid = width * rings[1:]
 
     def _ring_amplitudes(self, fields: Tensor) -> Tensor:
-        """``fields`` (samples, channels, *shape) to the root mean square coefficient in each ring, (G, channels)."""
+        """The root mean square coefficient in each ring, (G, channels), of ``fields`` (samples, channels, *shape)."""
         dims, at_once = tuple(range(2, fields.ndim)), max(1, _VALUES_AT_ONCE // fields[0].numel())
         squares = (
             torch.fft.fftn(part, dim=dims, norm="forward").abs().square().sum(0) for part in fields.split(at_once)
@@ -40,7 +40,7 @@ class _Rings(Basis):
 
 
 class GridBasis(_Rings):
-    """For inputs on a grid, as a coordinate network's are. On a line each band is one complex coefficient.
+    """The FFT basis of inputs on a grid, such as a coordinate network's. On a line each band is one coefficient.
 
     Holes are filled from the slowest waves, and what those leave out leaks as noise.
     """
@@ -70,7 +70,7 @@ class GridBasis(_Rings):
 
 
 class AxesBasis(_Rings):
-    """For targets that are themselves series, images or volumes of ``shape``; the rings are averaged over the samples.
+    """The FFT basis of targets that are series, images or volumes of ``shape``, with rings averaged over the samples.
 
     Its values are (n, channels × elements), with the elements running fastest.
     """

@@ -43,11 +43,12 @@ def check_basis_name(basis: str) -> None:
 
 
 class TargetSpectrum:
-    """error(ξ) = ‖F_output(ξ) − F_target(ξ)‖ / ‖F_target(ξ)‖, on complex values, with the norm over outputs.
+    """The spectrum of a target, and the relative error of any output at each frequency.
 
-    The target's mean is taken from both first. On a line, a grid or the target's own axes a dominant tilt goes too,
-    since it would leak into every frequency. Outputs of different scales count alike. Everything that depends on the
-    points and the target alone is done once, here.
+    error(ξ) = ‖F_output(ξ) − F_target(ξ)‖ / ‖F_target(ξ)‖, on complex values, with the norm over outputs. The target's
+    mean is taken from both first. On a line, a grid or the target's own axes a dominant tilt goes too, since it would
+    leak into every frequency. Outputs of different scales count alike. Everything that depends on the points and the
+    target alone is done once, here.
 
     Args:
         x: Inputs, (n, ...).
@@ -161,7 +162,7 @@ class TargetSpectrum:
         return self._relative(self._at_frequencies(self._level(self._rows(output) - self._y)))
 
     def compare(self, output: Tensor) -> SpectrumReading:
-        """Everything about one output.
+        """The spectrum of one output, and its errors against the target.
 
         Returns:
             ``output`` (K, outputs) and ``error`` (K,) at ``frequencies``; ``mean_error``, relative to the target's

@@ -118,7 +118,7 @@ class TermErrors:
         return reading
 
     def scores(self, prediction: Tensor) -> dict[str, float]:
-        """Of those keys, ``total_error``, and ``rmse``, ``psnr``, ``accuracy`` and ``overlap`` where they apply."""
+        """A prediction's ``total_error``, with ``rmse``, ``psnr``, ``accuracy`` and ``overlap`` where they apply."""
         size = self.size(prediction)
         if self.constant:
             return {"total_error": size / self._start_size if self._start_size else math.nan, "rmse": size}

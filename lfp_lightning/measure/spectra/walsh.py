@@ -23,7 +23,10 @@ def cube_corners(x: Tensor) -> Tensor | None:
 
 
 class WalshBasis(Basis):
-    """Degrees 1 to d. On the whole cube the spectrum is exact; on a sample each coefficient carries noise."""
+    """The Walsh basis, with a band for each degree from 1 to d.
+
+    On the whole cube the spectrum is exact; on a sample each coefficient carries noise.
+    """
 
     name = "walsh"
     axis_label = "Walsh degree (inputs that interact)"

@@ -39,7 +39,10 @@ def beside_float16() -> Iterator[None]:
 
 @contextmanager
 def with_the_runs_masks() -> Iterator[None]:
-    """Enter this while the run's own kernels are still chosen, before ``differentiable``."""
+    """A context in which attention drops the weights that the run's own kernel would drop.
+
+    Enter it while the run's own kernels are still chosen, before ``differentiable``.
+    """
     outer = F.scaled_dot_product_attention
     if outer is _attend:
         backends = [backend for backend, is_enabled in _BACKENDS.items() if is_enabled()]

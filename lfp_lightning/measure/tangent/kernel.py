@@ -103,7 +103,7 @@ class _Gram:
         self._sum = torch.zeros(n, copies, m or n, copies, dtype=dtype, device=device)
 
     def _products(self, features: Tensor) -> Tensor:
-        """From features ``(points, copies, size)`` to ``(n, copies, m, copies)``."""
+        """The inner products ``(n, copies, m, copies)`` of ``features`` ``(points, copies, size)``."""
         features = features.to(self._sum.device).to(self._sum.dtype)
         left, right = features[: self._n], features[self._start :]
         rows, shape = left.flatten(0, 1), (*left.shape[:2], *right.shape[:2])
@@ -113,7 +113,7 @@ class _Gram:
         self._sum += self._products(jacobian)
 
     def add_layer(self, layer: Layer, taken: Tensor, given: Tensor) -> None:
-        """From its factors, as ``collect_factors`` gives them."""
+        """Add one layer's part of the kernel, from its factors as ``collect_factors`` gives them."""
         (positions, size), bias = taken.shape[1:], layer.bias is not None and layer.bias.requires_grad
         if positions > 1 and positions**2 * (size + given.shape[3]) >= size * given.shape[3]:
             for delta in given:  # With many positions, each point's gradient is smaller than their products.

@@ -132,7 +132,7 @@ class Pass(WriteGuard):
 
     @contextmanager
     def installed(self, model: nn.Module, snapshot: Snapshot, *, linear: bool = True) -> Iterator[None]:
-        """Inside, ``model`` is its linearisation. Without ``linear`` it only has θ for weights, as its hooks need."""
+        """A context in which ``model`` is its linearisation, or without ``linear`` has only the weights θ."""
         own = self._linearisation
         with unrecorded():
             self._snapshot = snapshot
@@ -159,7 +159,7 @@ class Pass(WriteGuard):
             own.buffers[name] = owners[name][name.rpartition(".")[2]].detach()
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        """``function(*args)``, which runs the model: its step, or its call on some inputs."""
+        """The linearised result of ``function(*args)``, which runs the model: its step, or its call on some inputs."""
         if self._linearisation.networks:
             return function(*args)
         self._enter_level(by_input=False)

@@ -73,7 +73,7 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
 
 
 def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
-    """A dual weight is a view, through which no sparse gradient passes."""
+    """``F.embedding`` with a dense gradient. A dual weight is a view, through which no sparse one passes."""
     kwargs["sparse"] = False
     return F.embedding(*args, **kwargs)
 

@@ -22,7 +22,7 @@ _NUMBERS_AT_ONCE = 1 << 20
 
 
 class BandReport(NamedTuple):
-    """What one pass over residuals with leading axes (...) gives.
+    """The errors and sizes by band of residuals with leading axes (...), from one pass.
 
     Attributes:
         errors: ‖residual in the band‖ / ‖target in the band‖, (..., B). NaN where the target has nothing.

@@ -76,7 +76,7 @@ class GridBox(Box):
 
     @classmethod
     def of_shape(cls, shape: tuple[int, ...]) -> "GridBox":
-        """The elements of an array, one unit apart."""
+        """The box of an array's elements, one unit apart."""
         return cls(Lattice(shape, (1.0,) * len(shape), (0.0,) * len(shape), torch.arange(math.prod(shape))))
 
     def analyse(self, values: Tensor) -> Tensor:

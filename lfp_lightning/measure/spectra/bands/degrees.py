@@ -10,7 +10,7 @@ from lfp_lightning.measure.spectra.walsh import WalshBasis
 
 
 class DegreeSplitter(Splitter):
-    """The Walsh energy at each degree. On a sample of the cube, the level at which sampling leaks is subtracted."""
+    """A splitter by Walsh degree. On a sample of the cube, the level at which sampling leaks is subtracted."""
 
     name = "walsh"
 

@@ -18,10 +18,11 @@ _HALVING = math.sqrt(2 * math.log(2))
 
 
 class FilterSplitter(Splitter):
-    """A band is what the Gaussian average that halves its upper edge keeps, less what that of its lower edge keeps.
+    """A splitter whose bands are differences of Gaussian averages.
 
-    The first band starts from the mean, and the last ends at the signal itself. These bands overlap more than those of
-    a Fourier series, and the one in which an average shrinks to the point itself holds everything finer.
+    A band is what the average that halves its upper edge keeps, less what that of its lower edge keeps. The first band
+    starts from the mean, and the last ends at the signal itself. These bands overlap more than those of a Fourier
+    series, and the one in which an average shrinks to the point itself holds everything finer.
     """
 
     name = "filter"

@@ -20,7 +20,7 @@ _VOTE_DECAY, _VOTING_WAVES = 0.75, 24
 
 
 def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
-    """Along the last axis of ``values`` (S, K), with ``weights`` (K,)."""
+    """The weighted median (S,) of each row of ``values`` (S, K), with ``weights`` (K,)."""
     ordered, order = values.sort(1)
     middle = (weights[order].cumsum(1) < weights.sum() / 2).sum(1, keepdim=True)
     return ordered.gather(1, middle)[:, 0]
@@ -139,5 +139,5 @@ _OF_SHAPE: WeakValueDictionary[tuple[int, ...], SeriesSplitter] = WeakValueDicti
 
 
 def splitter_of_shape(shape: tuple[int, ...]) -> SeriesSplitter:
-    """That of an array's elements. It is many times the size of a signal, so all who need one at a time share it."""
+    """The splitter of an array's elements. It is many times a signal's size, so all who need one at a time share it."""
     return _OF_SHAPE.get(shape) or _OF_SHAPE.setdefault(shape, SeriesSplitter(GridBox.of_shape(shape)))

@@ -73,7 +73,7 @@ def centre(signals: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 class NoBands(Splitter):
-    """For points too few to have a spectrum, such as the two ends of an interval."""
+    """A splitter with no bands, for points too few to have a spectrum, such as the two ends of an interval."""
 
     name = "none"
     work = 1
