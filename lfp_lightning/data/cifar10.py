@@ -71,7 +71,7 @@ class CIFAR10Data(SupervisedData):
         return splits
 
     def loader_options(self) -> dict[str, object]:
-        """On CUDA, batches are prefetched and pinned. Elsewhere a worker would only compete with training."""
+        """The options that prefetch and pin batches on CUDA. Elsewhere a worker would only compete with training."""
         on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return prefetching_options() if on_cuda else {}
 

@@ -109,5 +109,5 @@ def prefetching_options() -> dict[str, object]:
 
 
 def _leave_ctrl_c(worker: int) -> None:
-    """The terminal sends it to the workers too, and the run needs their batches until it has saved."""
+    """Make a worker ignore Ctrl-C. The terminal sends it there too, and the run needs batches until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -12,7 +12,7 @@ _MAX_BITS = 20
 
 
 class ParityData(SupervisedData):
-    """y = ∏ⱼ xⱼ on the corners of {−1, 1}^d, split at random into training points and all the others.
+    """The parity y = ∏ⱼ xⱼ on the corners of {−1, 1}^d, split at random into training points and all the others.
 
     The task is regression on ±1, so a model's accuracy is that of its sign.
 

@@ -13,7 +13,9 @@ from lfp_lightning.data.loader import Batch
 
 
 class SyntheticData(SupervisedData):
-    """y = Σₖ aₖ sin(ξₖ·x), XOR, or any function, on a cube. By default sin x + sin 5x at 48 points of [−π, π].
+    """Points of a known function on a cube: y = Σₖ aₖ sin(ξₖ·x), XOR, or any other.
+
+    By default it is sin x + sin 5x at 48 points of [−π, π].
 
     Args:
         target: ``"sines"``; ``"xor"``, which is −sign(x₁x₂); or a function from ``(n, in_features)`` to ``(n,)`` or

@@ -24,7 +24,7 @@ _SMALLEST_RELATIVE_RANGE = 1e-4
 
 
 class TableData(SupervisedData):
-    """One point per row of a table, or of the arrays in an NPZ file. The file is read and checked at once.
+    """A data set with one point per row of a table, or of an NPZ file's arrays. It is read and checked at once.
 
     Attributes:
         feature_names: The input columns.
@@ -178,7 +178,7 @@ class TableData(SupervisedData):
         return torch.from_numpy(numbers).long()
 
     def _require_distinct(self, labels: list[str]) -> None:
-        """Two spellings of a word would silently become two classes. Single letters may well differ by case."""
+        """Refuse two spellings of a word, which would become two classes. Single letters may differ by case."""
         seen: dict[str, str] = {}
         for label in labels:
             word = unicodedata.normalize("NFKC", label).casefold().rstrip(".")

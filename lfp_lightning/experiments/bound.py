@@ -17,7 +17,7 @@ from lfp_lightning.theory.energy import error_bound, fp_energy
 
 
 class _Plan(NamedTuple):
-    """The sweep over sizes is at one of the frequencies, and the sweep over frequencies at one of the sizes."""
+    """The settings of two sweeps: over ``sizes`` at one ``frequency``, and over ``frequencies`` at one ``size``."""
 
     sizes: tuple[int, ...]
     frequencies: tuple[int, ...]
@@ -29,7 +29,7 @@ class _Plan(NamedTuple):
 
 
 class _Cell(NamedTuple):
-    """Geometric means over the draws of the training set."""
+    """The results at one size and frequency, as geometric means over the draws of the training set."""
 
     network_error: float
     lfp_error: float

@@ -107,7 +107,7 @@ def _queries(networks: Networks, first: Tensor, second: Tensor | float = 0.0) ->
 
 
 def _matches(networks: Networks, labels: Tensor = LABELS) -> Tensor:
-    """Shape (networks, cosines, labels): whether the output is that label, to the tolerance."""
+    """Whether each output is each label, to the tolerance, of shape (networks, cosines, labels)."""
     return (networks(_queries(networks, COSINES)) - labels).abs() <= TOLERANCE
 
 
@@ -151,7 +151,10 @@ def _prologue(axes: Axes, verdicts: Verdicts, series: list[tuple[Tensor, dict[in
 
 
 def _proposition_4(axes: Axes, verdicts: Verdicts, networks: Networks) -> Values:
-    """Given W e₁, the first pre-activation of h e₁ + √(1 − h²) e₃ is Gaussian, so its distance is non-central χ²."""
+    """Draw and test Proposition 4: the chance that an input's first pre-activation lands near that of e₁.
+
+    Given W e₁, the first pre-activation of h e₁ + √(1 − h²) e₃ is Gaussian, so its distance is non-central χ².
+    """
     h = torch.linspace(-0.9, 0.9, 13)
     trained = _first_preactivation(networks, torch.eye(networks.prior.widths[0])[:1])
     near = ((_first_preactivation(networks, _queries(networks, h)) - trained).norm(dim=2) < _NEIGHBOURHOOD).double()
@@ -174,8 +177,9 @@ def _proposition_4(axes: Axes, verdicts: Verdicts, networks: Networks) -> Values
 
 
 def _corollary_1(axes: Axes, verdicts: Verdicts, networks: Networks) -> Values:
-    """Each training point's kernel is measured where the other's cosine is zero, and then predicts where neither is.
+    """Draw and test Corollary 1: the networks' mean output is a normalised kernel machine.
 
+    Each training point's kernel is measured where the other's cosine is zero, and then predicts where neither is.
     For the labels ±½, the weighted mean Σ yⱼ kⱼ / Σ kⱼ is ½ tanh(½ ln k₁ − ½ ln k₂), so the two add up under artanh.
     """
     first, second = torch.cartesian_prod(*[torch.tensor([-0.7, -0.45, -0.2, 0.2, 0.45, 0.7])] * 2).unbind(1)

@@ -38,7 +38,7 @@ class Verdicts:
         self._entries.append((name, evidence, False))
 
     def control(self, name: str, evidence: Evidence) -> None:
-        """A wrong theory, which shows that the check beside it can fail."""
+        """Add a wrong theory that must be rejected, which shows that the check beside it can fail."""
         self.rejected(f"Control: {name}", evidence)
 
     def checks(self) -> list[Check]:
@@ -56,14 +56,14 @@ class Verdicts:
 def estimates(
     measured: ArrayLike, expected: ArrayLike, error: ArrayLike, *, allowance: ArrayLike = 0.0, degrees: float = np.inf
 ) -> Evidence:
-    """Estimates with standard errors lie within ``allowance`` of the expected values."""
+    """A t-test that estimates with standard errors lie within ``allowance`` of the expected values."""
     measured, expected, error, allowance = _arrays(measured, expected, error, allowance)
     scores = _scores(np.abs(measured - expected) - allowance, error)
     return _worst(measured, expected, 2 * stats.t.sf(scores, degrees), allowance, scores)
 
 
 def means(samples: ArrayLike, expected: ArrayLike, *, allowance: ArrayLike = 0.0) -> Evidence:
-    """Independent samples, along the first axis, have the expected means."""
+    """A t-test that independent samples, along the first axis, have the expected means."""
     mean, error = mean_and_error(samples)
     return estimates(mean, expected, error, allowance=allowance, degrees=np.shape(samples)[0] - 1)
 
@@ -75,7 +75,7 @@ def means_at_most(samples: ArrayLike, limit: ArrayLike) -> Evidence:
 
 
 def proportions(hits: ArrayLike, trials: ArrayLike, expected: ArrayLike, *, side: str = "both") -> Evidence:
-    """Counts are binomial with the expected probabilities; or, by ``side``, ``"at most"`` or ``"at least"`` those."""
+    """A binomial test that counts have the expected probabilities, or by ``side`` "at most" or "at least" those."""
     hits, trials, expected = _arrays(hits, trials, expected)
     too_few, too_many = stats.binom.cdf(hits, trials, expected), stats.binom.sf(hits - 1, trials, expected)
     p_values = {"both": 2 * np.minimum(too_few, too_many), "at most": too_many, "at least": too_few}[side]
@@ -92,7 +92,7 @@ def _arrays(*values: ArrayLike) -> list[np.ndarray]:
 
 
 def _scores(excess: np.ndarray, error: np.ndarray) -> np.ndarray:
-    """In standard errors. With no spread at all, any excess is certain and none is no evidence."""
+    """The excess in standard errors. With no spread at all, any excess is certain and none is no evidence."""
     return np.divide(excess, error, out=np.where(excess > 0, np.inf, -np.inf), where=error != 0)
 
 

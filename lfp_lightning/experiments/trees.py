@@ -122,7 +122,7 @@ def _frequencies(axes: Axes, verdicts: Verdicts, generator: np.random.Generator,
 
 
 def _overfitting(axes: Axes, verdicts: Verdicts, generator: np.random.Generator, quick: bool) -> Values:
-    """With four variables the chance of overfitting is known exactly for each sample that is drawn."""
+    """Draw and test the chance of overfitting, which with four variables is known exactly for each sample."""
     cube = all_inputs(4)
     labels = _TARGETS[_CONJUNCTION](cube)
     sizes, repeats = ((8, 40), 100) if quick else ((1, 2, 4, 8, 12, 16, 24, 32, 40, 48), 500)

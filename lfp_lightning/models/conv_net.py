@@ -23,7 +23,9 @@ class _Pixels(nn.Module):
 
 
 class ConvNet(SupervisedModule):
-    """f(x) = W flatten(B₂(B₁(x))) + b, where each block B is a 3×3 convolution, 2×2 max-pooling and a ReLU.
+    """A small convolutional network, f(x) = W flatten(B₂(B₁(x))) + b.
+
+    Each block B is a 3×3 convolution, 2×2 max-pooling and a ReLU.
 
     Args:
         input_shape: ``(channels, height, width)`` of one image.

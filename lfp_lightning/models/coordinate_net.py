@@ -17,7 +17,7 @@ _HIDDEN_OMEGA = 30.0
 
 
 class Sine(nn.Module):
-    """sin(ω x)."""
+    """The activation sin(ω x)."""
 
     def __init__(self, omega: float) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Sine(nn.Module):
 
 
 class FourierFeatures(nn.Module):
-    """(cos 2πBx, sin 2πBx), for a fixed B with ``count`` rows of N(0, σ²)."""
+    """Random Fourier features (cos 2πBx, sin 2πBx), for a fixed B with ``count`` rows of N(0, σ²)."""
 
     frequencies: Tensor
 

@@ -15,9 +15,10 @@ from lfp_lightning.theory.nonlinearities import ActivationName, activation_modul
 
 
 class DeepNarrowNet(SupervisedModule):
-    """hₗ = σ(Wₗ hₗ₋₁ + bₗ) for l = 1 … depth, between an input layer of the same form and a linear readout.
+    """A deep network of equal hidden layers, hₗ = σ(Wₗ hₗ₋₁ + bₗ) for l = 1 … depth.
 
-    Every weight starts as N(0, gain²/fan-in) and every bias as N(0, bias_std²).
+    They lie between an input layer of the same form and a linear readout. Every weight starts as N(0, gain²/fan-in) and
+    every bias as N(0, bias_std²).
 
     Args:
         in_features: The number of inputs. Images are flattened.

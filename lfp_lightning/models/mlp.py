@@ -13,7 +13,9 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu":
 
 
 class MLP(SupervisedModule):
-    """f(x) = W₃ σ(W₂ σ(W₁x + b₁) + b₂) + b₃, by default the 10-500-100-1 network of the parity experiment.
+    """A multilayer perceptron, by default the 10-500-100-1 network of the parity experiment.
+
+    With two hidden layers it is f(x) = W₃ σ(W₂ σ(W₁x + b₁) + b₂) + b₃.
 
     Args:
         in_features: The number of inputs. Images are flattened.

@@ -33,7 +33,7 @@ _LR_KEY = "two_layer_lr"
 
 
 class TwoLayerNet(SupervisedModule):
-    """``f(x) = Σⱼ aⱼ σ(wⱼ·x + ‖wⱼ‖ cⱼ) / √width``.
+    """The two-layer network of Eq. 5, ``f(x) = Σⱼ aⱼ σ(wⱼ·x + ‖wⱼ‖ cⱼ) / √width``.
 
     The parameters are ``a (width, out_features)``, ``w (width, in_features)`` and ``c (width,)``. Inputs of any shape
     are flattened. Without gradients, any number of them is evaluated in bounded memory.

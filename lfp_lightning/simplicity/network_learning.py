@@ -229,6 +229,6 @@ def _misfit(output: Tensor, y: Tensor) -> Tensor:
 
 
 def _next_level(misfit: Tensor) -> float:
-    """The median, or the value below it where dead or saturated networks tie for the worst."""
+    """The next tolerance: the median misfit, or the value below where dead or saturated networks tie for the worst."""
     median, better = misfit.median(), misfit[misfit < misfit.max()]
     return (median.minimum(better.max()) if len(better) else median).item()

@@ -18,7 +18,9 @@ Seed = int | torch.Generator
 
 @dataclass(frozen=True)
 class NetworkPrior:
-    """Layers hₗ = σ(gainₗ Wₗ hₗ₋₁ / √fan-in + bias_stdₗ bₗ), with every entry of W and b standard normal.
+    """A Gaussian prior over networks of one architecture.
+
+    The layers are hₗ = σ(gainₗ Wₗ hₗ₋₁ / √fan-in + bias_stdₗ bₗ), with every entry of W and b standard normal.
 
     Attributes:
         widths: The sizes of the input, of each hidden layer and of the output.

@@ -35,7 +35,7 @@ class Fits(Generic[Candidates]):
 
 
 class SearchExhausted(RuntimeError):
-    """A search reached its cap on attempts. ``found`` holds what it had by then, with its ``acceptance_rate``."""
+    """Raised when a search reaches its cap on attempts. ``found`` holds what it had, with its ``acceptance_rate``."""
 
     def __init__(self, message: str, found: Any = None) -> None:
         super().__init__(message)

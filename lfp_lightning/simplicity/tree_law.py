@@ -15,7 +15,9 @@ _MOST_VARIABLES = 4
 
 
 def function_distribution(n_variables: int, size: int) -> np.ndarray:
-    """Pₘ = Σᵢ (Cᵢ Cₘ₋₁₋ᵢ / Cₘ) Pᵢ ∗ Pₘ₋₁₋ᵢ, where C is Catalan and ∗ averages the AND and OR of independent draws.
+    """The exact distribution of the function that a random tree computes.
+
+    Pₘ = Σᵢ (Cᵢ Cₘ₋₁₋ᵢ / Cₘ) Pᵢ ∗ Pₘ₋₁₋ᵢ, where C is Catalan and ∗ averages the AND and OR of independent draws.
 
     Args:
         n_variables: n.
@@ -43,7 +45,7 @@ def function_distribution(n_variables: int, size: int) -> np.ndarray:
 
 
 def complexities(n_variables: int) -> np.ndarray:
-    """L for each truth table.
+    """The complexity L of each truth table: the number of internal nodes of its smallest tree.
 
     Args:
         n_variables: n.
@@ -65,10 +67,11 @@ def complexities(n_variables: int) -> np.ndarray:
 
 
 def overfitting_bound(n_variables: int, complexity: int, samples: int, epsilon: float) -> float:
-    """min(1, 4 (8n)ᴸ⁺¹ (½ + ε)ˢ): Eq. 1 with its constant, for large trees and s independent uniform inputs.
+    """The bound of Eq. 1 with its constant, min(1, 4 (8n)ᴸ⁺¹ (½ + ε)ˢ).
 
-    It bounds the chance that the naive algorithm's result agrees with the target on no more than ½ + ε of all inputs.
-    The paper's exponent is L, but the bound P(f) ≥ ¼ (8n)⁻ᴸ behind it holds only when leaves are counted.
+    For large trees and s independent uniform inputs, it bounds the chance that the naive algorithm's result
+    agrees with the target on no more than ½ + ε of all inputs. The paper's exponent is L, but the bound P(f) ≥ ¼ (8n)⁻ᴸ
+    behind it holds only when leaves are counted.
 
     Args:
         n_variables: n.

@@ -105,7 +105,10 @@ def random_trees(n_variables: int, size: int, count: int = 1, *, seed: Seed = 0)
 
 
 def _evaluate(postfix: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """One stack machine per tree, all in step. Masks stand in for branches, which could not be predicted."""
+    """The trees' values, by one stack machine for each, all in step.
+
+    Masks stand in for branches, which could not be predicted.
+    """
     count = postfix.shape[1]
     moves = 1 - 2 * (postfix < 0).view(np.int8)  # +1 for a leaf, −1 for a gate
     deepest = max(int(height.max()) for height in accumulate(moves, initial=np.zeros(count, dtype=np.int32)))

@@ -52,7 +52,7 @@ class _Runs:
         self._module, self._data = module, data
 
     def fit(self, *callbacks: pl.Callback, checkpoint: Path | None = None, **settings: Any) -> tuple[pl.Trainer, list]:
-        """The Trainer, and the next number from each global generator."""
+        """Train a new module, and return its Trainer and the next number from each global generator."""
         settings = {"max_epochs": _EPOCHS, "limit_train_batches": _BATCHES, "limit_val_batches": 0} | settings
         settings |= dict.fromkeys(_QUIET, False)
         with borrowed_randomness(0):

@@ -28,13 +28,16 @@ class Subject(pl.LightningModule):
 
 
 def subject_data(size: int = 47, seed: int = 0) -> Dataset:
-    """The default size is odd, so that two ranks get unequal shares of a probe."""
+    """Points of a regression on two inputs. The default size is odd, so two ranks get unequal shares of a probe."""
     x = torch.randn(size, 2, generator=torch.Generator().manual_seed(seed)) * torch.tensor([2.0, 0.5])
     return TensorDataset(x, x[:, :1].sin() + 0.3 * x[:, 1:])
 
 
 class SeedEachStep(pl.Callback):
-    """Lightning does not checkpoint the generators, so only this lets a resumed run repeat an uninterrupted one."""
+    """A callback that seeds torch by the step, before each batch.
+
+    Lightning does not checkpoint the generators, so only this lets a resumed run repeat an uninterrupted one.
+    """
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
         torch.default_generator.manual_seed(trainer.global_step)

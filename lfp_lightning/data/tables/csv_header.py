@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        """A spreadsheet's errors, such as #N/A and #REF!, are cells."""
+        """Whether the row starts with a # that does not belong to a spreadsheet's error, such as #N/A or #REF!."""
         return self.cells[0].startswith("#") and not re.fullmatch(r"#[A-Z][A-Z/0]+[!?]?", self.cells[0])
 
 

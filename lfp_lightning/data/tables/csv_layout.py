@@ -35,7 +35,7 @@ class Layout:
 
 
 def find_layout(lines: list[str], *, delimiter: str | None, decimal: str | None, header: bool | None) -> Layout:
-    """Infer whatever is None. Raises UsageError where the lines allow two readings."""
+    """The layout of a file, inferring whatever is None. Raises UsageError where the lines allow two readings."""
     delimiter = delimiter or _delimiter(lines)
     rows = _rows(lines, delimiter)
     if not any(row.values for row in rows):
