@@ -22,7 +22,7 @@ from lfp_lightning.observing.script import Script
 
 
 class Stepped(NamedTuple):
-    """``loss`` is None where the step's is none of those that a forecast knows."""
+    """A training step's network, points and loss. ``loss`` is None where it is none that a forecast knows."""
 
     forward: Forward
     points: TrainingSet
@@ -31,7 +31,10 @@ class Stepped(NamedTuple):
 
 @torch.no_grad()
 def by_the_step(model: nn.Module, data: object, size: int) -> Stepped | None:
-    """None if the module has a ``forward``, or if its step does not compare the network's output with a target."""
+    """The network, at most ``size`` points and the loss, read from the module's ``training_step``.
+
+    None if the module has a ``forward``, or if its step does not compare the network's output with a target.
+    """
     if overrides(model, "forward") or not has_training_step(model):
         return None
     source, batch_size = training_source(data)
@@ -63,7 +66,10 @@ def by_the_step(model: nn.Module, data: object, size: int) -> Stepped | None:
 
 
 def _own_step(step: Callable[[nn.Module], object], model: nn.Module) -> object:
-    """A pilot lends the model a step that calls the network, so that call must go through the class's own."""
+    """Run ``step`` with the ``training_step`` of the model's class.
+
+    A pilot lends the model a step that calls the network, so that call must go through the class's own.
+    """
     if hasattr(type(model), "training_step"):
         vars(model).pop("training_step", None)  # The rehearsal that this runs in puts it back.
     return step(model)

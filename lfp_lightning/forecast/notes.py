@@ -48,7 +48,7 @@ def misfit_notes(end: Tensor, target: Tensor) -> list[str]:
 
 
 def weight_change_notes(solver: Solver, gram: Tensor, weight_norm: float, steps: list[int | None]) -> list[str]:
-    """The linear model's own weights move by ``√(αᵀKα)``, which shows when it has outrun its assumption."""
+    """A note if the linear model's own weights move so far, by ``√(αᵀKα)``, that it has outrun its assumption."""
     last = max((step for step in steps if step), default=None)
     if last is None:
         return []

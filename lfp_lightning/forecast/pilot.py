@@ -118,7 +118,7 @@ def pilot_forecast(
 
 
 def _chosen_bands(reading: ForecastReading, frequencies: Frequencies | None) -> list[int]:
-    """Those that the target has, and of them those that hold one of ``frequencies``."""
+    """The indices of the bands that the target has and, if ``frequencies`` are given, that hold one of them."""
     present = (~reading["band_error"].isnan()).nonzero()[:, 0].tolist()
     if frequencies is None:
         return present

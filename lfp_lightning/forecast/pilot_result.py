@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class PilotForecast:
-    """The result of ``forecast(..., optimizer=...)``, for each band that the target has. Printing it gives a table.
+    """A forecast of each band that the target has, from ``forecast(..., optimizer=...)``. It prints as a table.
 
     Attributes:
         record: The pilot's readings, as ``LearningForecast`` would have stored them.
@@ -48,7 +48,7 @@ class PilotForecast:
 
     @property
     def method(self) -> str:
-        """``"kernel"`` or ``"extrapolation"``."""
+        """How the forecast was made: ``"kernel"`` or ``"extrapolation"``."""
         return self.reading["method"]
 
     @property

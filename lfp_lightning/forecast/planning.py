@@ -101,7 +101,7 @@ def forecast(
     optimizer: OptimizerLike | None = None,
     pilot_steps: int = 200,
 ) -> Forecast | PilotForecast:
-    """When full-batch descent will learn each frequency, how fast it may go, and the function that it will end at.
+    """Forecast when full-batch descent will learn each frequency, how fast it may go, and the function it ends at.
 
     The network is treated as linear in its weights, so its residual after t plain steps is ``(1 − lr·K/n)ᵗ`` times the
     first. Errors are those of ``FrequencySpectrum``. The model and the random generators are left as they were.

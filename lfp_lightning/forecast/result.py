@@ -28,7 +28,7 @@ _KERNEL_NAMES = {"lfp": "the closed-form LFP kernel", "empirical": "the network'
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Forecast:
-    """The result of :func:`~lfp_lightning.forecast.forecast`. Printing it gives a table.
+    """A forecast from the initial kernel, as :func:`~lfp_lightning.forecast.forecast` gives it. It prints as a table.
 
     Attributes:
         method: ``"lfp"`` for the closed-form kernel, or ``"empirical"``.
@@ -69,19 +69,19 @@ class Forecast:
 
     @property
     def labels(self) -> list[str]:
-        """Their names."""
+        """The frequencies' names."""
         return self._spectrum.labels
 
     @property
     def periods(self) -> list[str] | None:
-        """Their periods, such as ``"12 months"``, where the only input is time."""
+        """The frequencies' periods, such as ``"12 months"``, where the only input is time."""
         if self.time_unit is None:
             return None
         return [period_text(frequency, self.time_unit) for frequency in self.frequencies.flatten().tolist()]
 
     @property
     def converges(self) -> bool:
-        """False if the learning rate is too high, in which case there are no steps and no prediction."""
+        """Whether descent converges at this learning rate. If not, there are no steps and no prediction."""
         return self._solver is not None
 
     @cached_property

@@ -12,6 +12,6 @@ forecast's step t.
    times, or (u / t)^0.8 under SGD. The motion is measured on a fixed vector.
 4. ``course``: one Jacobian-vector product for each of a few directions of the weights gives the prediction on any
    points at every step. ``tracker`` turns that into the training data's errors, and ``held_out`` into the others'.
-5. ``corrections``: earlier forecasts set the intervals, and correct the training errors; no correction that was tried
-   helped the held-out ones on new runs. Where the kernel has been losing to ``extrapolation``, that takes over.
+5. ``corrections``: earlier forecasts set the intervals, and correct the training errors but not the held-out ones,
+   which gain nothing by it. Where the kernel has been losing to ``extrapolation``, that takes over.
 """

@@ -35,11 +35,13 @@ _LOSING_FACTOR, _LOSING_MARGIN = 1.5, 0.05
 
 @dataclass(frozen=True)
 class Motion:
-    """Each from 0, for what has stayed as it was, to 1, for what moves as it does in a network that learns features.
+    """How fast the tangent kernel and the loss's curvature change as training goes on.
+
+    Each is from 0, for what has stayed as it was, to 1, for what moves as in a network that learns features.
 
     Attributes:
-        kernel: That of the preconditioned tangent kernel.
-        curvature: That of the loss's curvature, which only a squared error keeps.
+        kernel: The motion of the preconditioned tangent kernel.
+        curvature: The motion of the loss's curvature, which only a squared error keeps.
     """
 
     kernel: float = 1.0
@@ -47,7 +49,7 @@ class Motion:
 
     @classmethod
     def between(cls, earlier_step: int, earlier_sketch: Tensor, step: int, sketch: Tensor) -> "Motion":
-        """From the sketches of two steps' kernels."""
+        """The motion between two steps, from the sketches of their kernels."""
         if sketch.shape != earlier_sketch.shape:
             return cls()
         change = (sketch - earlier_sketch).norm(dim=1) / earlier_sketch.norm(dim=1)

@@ -38,7 +38,7 @@ class Predictions:
         return replace(self.present, prediction=moved).values()[0]
 
     def stacks(self) -> Iterator[Tensor]:
-        """All of them, a few at a time."""
+        """The values for all rows of ``amounts``, stacked a few at a time."""
         for rows in torch.arange(len(self.amounts)).split(_AT_ONCE):
             yield torch.stack([self[row] for row in rows.tolist()])
 

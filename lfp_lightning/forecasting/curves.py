@@ -47,13 +47,13 @@ class Curves:
         return cls(torch.empty(0, dtype=torch.long), torch.empty(0, dtype=torch.float64))
 
     def with_row(self, step: int, errors: Tensor) -> "Curves":
-        """With the ``errors`` (C,) of one more step, in place of any from that step on."""
+        """These curves with the ``errors`` (C,) of one more step, in place of any from that step on."""
         before = self.up_to(step - 1)
         return Curves(torch.cat([before.steps, torch.tensor([step])]), torch.cat([before.log, log_of(errors)[None]]))
 
     @property
     def errors(self) -> Tensor:
-        """(S, C), and finite where a descent diverges."""
+        """The errors themselves, (S, C), capped so that they are finite where a descent diverges."""
         return self.log.exp().clamp_max(1e30)
 
     @property

@@ -23,13 +23,15 @@ def _flowed(matrix: Tensor, force: Tensor, times: Tensor) -> Tensor:
 
 
 class Dynamics:
-    """Where the weights go, as coordinates (S, m) in that space. A time is a sum of learning rates.
+    """The solution of linearised training, as coordinates (S, m) in the Krylov space of the present gradient.
+
+    A time is a sum of learning rates.
 
     Args:
         training: What is solved.
         horizon: The time at which the solution must have converged.
         tolerance: The share of itself by which that may still change in a few more steps.
-        most: Products.
+        most: The largest number of products.
     """
 
     def __init__(self, training: LinearisedTraining, horizon: float, tolerance: float, most: int) -> None:
@@ -50,7 +52,7 @@ class Dynamics:
 
     @property
     def size(self) -> int:
-        """The products that were taken."""
+        """The dimension m of the Krylov space, which is the number of products that were taken."""
         return len(self._space.matrix)
 
     def _linear_flow(self, times: Tensor, size: int) -> Tensor:

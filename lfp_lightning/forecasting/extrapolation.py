@@ -18,7 +18,7 @@ def exponential(measured: Curves, steps: Tensor) -> Curves:
 
 
 def damped_trend(measured: Curves, steps: Tensor, rates: Rates) -> Curves:
-    """Each error goes on falling at its present rate, but ever more slowly, on the clock of the learning rate."""
+    """A forecast in which each error falls at its present rate, but ever more slowly, on the learning rate's clock."""
     step, now = measured.last, measured.recent(measured.last)
     time = _time(step, steps, rates)
     power = _POWER + _POWER_PER_LOG_ERROR * now.clamp(_LEAST_LOG_ERROR, 0)
@@ -27,7 +27,7 @@ def damped_trend(measured: Curves, steps: Tensor, rates: Rates) -> Curves:
 
 
 def damped_power_law(measured: Curves, steps: Tensor, rates: Rates) -> Curves:
-    """Each error goes on as a part of the power of the step that it has followed lately, up or down."""
+    """A forecast in which each error keeps a part of the power of the step that it has followed lately, up or down."""
     step, lately = measured.last, measured.since(max(1, measured.last // 2))
     centred = lately.steps.double().log() - lately.steps.double().log().mean()
     power = centred @ lately.log / centred.square().sum().clamp_min(1e-300)

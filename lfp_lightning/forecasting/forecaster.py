@@ -52,7 +52,9 @@ class Issued:
 
 
 class Forecaster:
-    """Its columns are the bands, and last the root of the loss above its floor, over that of the first loss.
+    """A run's measured errors and earlier forecasts, from which it makes and scores the next.
+
+    Its columns are the bands, and last the root of the loss above its floor, over that of the first loss.
 
     Attributes:
         measured: The errors so far.

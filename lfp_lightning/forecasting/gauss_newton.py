@@ -182,7 +182,10 @@ def _ratio(gradient: Tensor, residual: Tensor) -> Tensor:
 
 
 def _rounded_off(weights: Tensor, residual: Tensor) -> Tensor:
-    """The weights of an absolute error grow as 1 / |residual|, and a few near-perfect points would take the kernel."""
+    """The weights, scaled down at the smallest residuals if they grow there as an absolute error's do.
+
+    Those grow as 1 / |residual|, and a few near-perfect points would take the kernel.
+    """
     counted = weights > 0
     if not counted.any():
         return weights

@@ -19,9 +19,10 @@ _MEASURES = ("overlap", "accuracy", "psnr", "rmse")
 
 
 class HeldOutTracker:
-    """Its columns are the bands, the shortfall in the user's own measure, and last the total error.
+    """A run's measured held-out errors, and their forecasts.
 
-    The shortfall is a root mean square error, from which a PSNR follows, or else what an accuracy lacks of 1.
+    Its columns are the bands, the shortfall in the user's own measure, and last the total error. The shortfall is a
+    root mean square error, from which a PSNR follows, or else what an accuracy lacks of 1.
 
     Attributes:
         measured: The errors so far.
@@ -123,7 +124,7 @@ class HeldOutTracker:
         return float((forecast.at(step) - self.measured.at(step))[-1].abs())
 
     def _best_step(self, expected: Curves) -> float:
-        """That of the least total error, behind or ahead; ∞ if it is still falling at the last step."""
+        """The step of the least total error, behind or ahead; ∞ if that is still falling at the last step."""
         steps = torch.cat([self.measured.steps, expected.steps[1:]])
         best = int(steps[torch.cat([self.measured.log[:, -1], expected.log[1:, -1]]).nan_to_num(math.inf).argmin()])
         return math.inf if best == expected.last else float(best)

@@ -31,7 +31,10 @@ def gradient_of(outputs: Sequence[Tensor], weights: Sequence[Tensor], pulls: Seq
 
 
 class Jacobian:
-    """That of ``predictions``, which keep their graph. A change of the ``weights`` is a :func:`flat` vector."""
+    """The Jacobian of ``predictions`` with respect to ``weights``.
+
+    The predictions keep their graph. A change of the weights is a :func:`flat` vector.
+    """
 
     def __init__(self, predictions: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         self._predictions, self._weights = predictions, weights

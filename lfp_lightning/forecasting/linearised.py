@@ -27,7 +27,7 @@ class _Group:
 
 
 class LinearisedTraining:
-    """dz/dτ = −``force`` − A z, for the change of the weights Δθ = ``root`` · z.
+    """Training as the linear system dz/dτ = −``force`` − A z, for the change of the weights Δθ = ``root`` · z.
 
     With J the predictions' Jacobian, H the loss's curvature in them, and the optimizer's diagonal P and decay D,
     A = √P Jᵀ H J √P + D. It has the eigenvalues of the preconditioned tangent kernel, and unlike that it has room for

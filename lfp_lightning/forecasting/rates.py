@@ -15,7 +15,9 @@ _MARGIN = 1.25  # A rate that goes on as it has is no edge case.
 
 @dataclass(frozen=True)
 class Rates:
-    """``values[k]`` is the rate of the update that follows step ``step + k``. The last one holds from there on.
+    """The learning rates from ``step`` on.
+
+    ``values[k]`` is the rate of the update that follows step ``step + k``. The last one holds from there on.
 
     Attributes:
         boost: A factor by which the steps may yet grow, as when clipping ceases.
@@ -37,7 +39,7 @@ class Rates:
         return self.boost == 1 and self.drift == 0
 
     def after(self, earlier: "Rates") -> "Rates":
-        """With the drift that shows beside the rates that were expected at an ``earlier`` step."""
+        """These rates, with the drift that shows beside those that were expected at an ``earlier`` step."""
         expected = earlier.values[min(self.step - earlier.step, len(earlier.values) - 1)]
         change = float((self.values[0] / expected).log().nan_to_num(0.0))
         if abs(change) < _SAME:

@@ -33,7 +33,10 @@ class Fidelity(NamedTuple):
     seemed_cut: bool = False
 
     def after(self, earlier: "Fidelity | None") -> "Fidelity":
-        """One batch's gradient may be small by chance, so it counts as cut only if the ``earlier`` one was too."""
+        """This fidelity, with a noisy gradient counted as cut only if the ``earlier`` one seemed so too.
+
+        One batch's gradient may be small by chance.
+        """
         is_first_sign = self.seemed_cut and not (earlier is not None and earlier.seemed_cut)
         return self._replace(gradient=1.0) if is_first_sign else self
 
@@ -63,7 +66,7 @@ class PendingStep:
         self._sizes = self._ours.norm()[None] if together is None else sizes / math.sqrt(max(together, 1))
 
     def fidelity(self) -> Fidelity | None:
-        """Call it after the step. None if that cannot tell, as when it was skipped or too small to measure."""
+        """How the step, once taken, stood to the model's. None if it was skipped, or too small to measure."""
         # A loop may set its rate before the step or after it.
         found = filter(None, (self._at(rates.tolist()) for rates in (self._rates, present_rates(self._optimizer))))
         return min(found, key=lambda one: abs(math.log(one.gradient * one.pace)), default=None)

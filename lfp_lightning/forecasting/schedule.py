@@ -81,7 +81,7 @@ def scheduled_rates(scheduler: object, count: int) -> Tensor:
 
 
 def _is_self_contained(value: object, seen: set[int]) -> bool:
-    """Whether it is plain data, or a scheduler or function that reaches only such data and writes to none."""
+    """Whether ``value`` is plain data, or a scheduler or function that reaches only such data and writes to none."""
     if id(value) in seen or value is None or isinstance(value, Number | str | Tensor):
         return True
     seen.add(id(value))

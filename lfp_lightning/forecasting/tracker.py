@@ -25,7 +25,7 @@ MEASURED_STEPS = sorted({round(FIRST_FORECAST * 2 ** (k / 16)) for k in range(-3
 
 
 class Tracker:
-    """Takes the main term's band errors, and turns forecasts of them into the keys of a ``ForecastReading``.
+    """The main term's band errors over a run, and their forecasts as the keys of a ``ForecastReading``.
 
     Args:
         errors: Those of the loss's main term over the whole probe.
@@ -84,7 +84,7 @@ class Tracker:
 
     @property
     def has_recent_kernel(self) -> bool:
-        """Whether one was taken since the run had half as many steps."""
+        """Whether a kernel was taken since the run had half as many steps."""
         last = self.forecaster.last_kernel_step
         return last is not None and self.forecaster.measured.last < 2 * last
 
@@ -172,7 +172,7 @@ class Tracker:
         return self.floor + (self._first_loss or math.nan) * (2 * curves.log[:, -1]).exp()
 
     def _learned_at(self, forecast: Curves) -> Tensor:
-        """For a band that is learned already, the step at which it first was."""
+        """The step at which each band is expected to be learned or, if it is already, at which it first was."""
         due, past = forecast.crossings(self.threshold), self.forecaster.measured.crossings(self.threshold)
         return torch.where(due <= forecast.first, past, due)[:-1]
 

@@ -31,7 +31,7 @@ class Momentum:
 
 @dataclass(frozen=True)
 class ParameterRule:
-    """A steady gradient g moves ``parameter`` by −rate · (``scale`` · g + ``decay`` · parameter) a step.
+    """The update of one parameter: a steady gradient g moves it by −rate · (``scale`` · g + ``decay`` · parameter).
 
     Attributes:
         coupled: The part of the decay that the optimizer adds to the gradient, as a multiple of the parameter.
