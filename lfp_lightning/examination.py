@@ -4,6 +4,8 @@ from typing import Literal, NotRequired, TypedDict
 
 from torch import Tensor
 
+Takes = Literal["values", "logits", "probabilities", "logarithms"]
+
 
 class Meeting(TypedDict):
     """An operation of the loss in which a prediction meets its target.
@@ -21,7 +23,7 @@ class Meeting(TypedDict):
     """
 
     function: str
-    takes: Literal["values", "logits", "probabilities", "logarithms"]
+    takes: Takes
     shape: tuple[int, ...]
     activation: str
     reach: tuple[float, float]
@@ -93,7 +95,7 @@ class Flow(TypedDict):
         unreached: The trainable weights that the loss's graph does not hold; ``flat`` are those whose gradient is zero.
         left_out: Those in that graph that no optimizer has.
         fading: The first layer's gradient over the last one's.
-        not_finite: The operation that makes a finite loss's gradient NaN or infinite.
+        not_finite: The operation that makes a finite loss's gradient NaN.
         drops_graph: Whether a derivative in the loss has no gradient, for want of ``create_graph``.
         flat_derivative: Whether the step takes a derivative that is zero everywhere.
         layers: The names of the weight matrices, in the order of their use.
@@ -268,7 +270,7 @@ class Ending(TypedDict, total=False):
 
 
 class Examination(TypedDict, total=False):
-    """That of one probe. A held-out one has only ``data``, and a ``baseline`` at the end.
+    """All that is measured on one probe. A held-out one has only ``data``, and a ``baseline`` at the end.
 
     Attributes:
         carried_over: After how many updates in a row the next backward pass was seen to add to the old gradient.

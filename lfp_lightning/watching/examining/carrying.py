@@ -41,7 +41,7 @@ class CarryCheck:
             self.release()
 
     def _note(self, weight: Tensor) -> None:
-        """As a backward pass reaches the weight. The host does not wait for the device here."""
+        """Note the weight as a backward pass reaches it. The host does not wait for the device here."""
         if len(self._passes) < _MOST_PASSES:
             had = torch.zeros((), dtype=torch.bool) if weight.grad is None else weight.grad.any()
             self._passes.append((weight.detach().sum(), had))

@@ -34,7 +34,7 @@ def _described(values: Tensor) -> Columns:
 
 
 def data_facts(observation: Observation, *, in_order: bool) -> DataFacts:
-    """``in_order`` says that the run takes its batches in the order of the dataset."""
+    """What a probe's data is like. ``in_order`` says that the run takes its batches in the order of the dataset."""
     given = [tensors_in(batch) for batch in observation.batches]
     spoiled = {bool(at) for tensors in given for at, one in enumerate(tensors) if not one.isfinite().all()}
     is_in_inputs = False in spoiled if observation.call is None else not observation.call.x.isfinite().all()
@@ -65,12 +65,12 @@ def _labels(term: Term) -> Tensor:
 
 
 def baseline(term: Term, errors: TermErrors, training: Term | None = None) -> Baseline | None:
-    """That of a term with its ``errors``; for held-out points, as fitted on the ``training`` term's."""
+    """How plain methods predict a term's targets; held-out ones, as fitted on the ``training`` term's."""
     terms = [term] if training is None else [term, training]
     if errors.constant or any(one.inputs is None or len(one.inputs) < _FEWEST_ROWS for one in terms):
         return None
     inputs = [one.inputs for one in terms if one.inputs is not None]
-    if len({(one.inputs.shape[1:], one.prediction.shape[1:]) for one in terms if one.inputs is not None}) > 1:
+    if len({(x.shape[1:], one.prediction.shape[1:]) for x, one in zip(inputs, terms, strict=True)}) > 1:
         return None
     if max(inputs[0].numel(), errors.target.numel()) > _MOST_FITTED:
         return None
@@ -113,7 +113,7 @@ def _novel(x: Tensor, known: Tensor) -> float:
 
 
 def _features(inputs: Tensor) -> Tensor:
-    """Standardised, as a table's columns need, and projected at random where they are many."""
+    """The inputs as rows: standardised, as a table's columns need, and projected at random where they are many."""
     x = inputs.detach().cpu().reshape(len(inputs), -1).double().nan_to_num(0, 0, 0)
     spread = x.std(0)
     # A picture's border is nearly constant, and must not be blown up to the size of its middle.
@@ -124,7 +124,7 @@ def _features(inputs: Tensor) -> Tensor:
 
 
 def _predictions(x: Tensor, y: Tensor, at: Tensor | None) -> Iterator[Tensor]:
-    """Ridge regression's and then the neighbours', at other points or else at each of ``x`` from the others."""
+    """The predictions of ridge regression and of neighbours, ``at`` other points or at each of ``x`` from the rest."""
 
     def miss(prediction: Tensor) -> float:
         return float((prediction - y).square().mean().nan_to_num(math.inf))

@@ -13,6 +13,7 @@ from torch.utils.data import SequentialSampler
 
 from lfp_lightning.core.errors import is_out_of_memory
 from lfp_lightning.diagnosis import faults_of_set_up, remedies
+from lfp_lightning.diagnosis.case import FEWEST_STEPS
 from lfp_lightning.examination import Ending, Examination, Flow, Remedy, Trial
 from lfp_lightning.observing.observation import Observation
 from lfp_lightning.record import Cause, Record
@@ -31,7 +32,6 @@ from lfp_lightning.watching.memory import free
 from lfp_lightning.watching.plain import to_plain
 from lfp_lightning.watching.ranks import cause_of, describe
 
-_FEWEST_STEPS = 10  # of a run whose end is examined
 _ROWS, _MOST_BATCHES = 32, 8  # on which a unit must be off to count as dead
 _TRIAL_SECONDS = 2.5  # nominal ones, for all of a run's trials
 _SHORTEST_TRIAL, _FEWEST_TRIALS = 15, 4
@@ -80,6 +80,10 @@ class Examiner:
     @property
     def _records(self) -> list[Record]:
         return [member.diagnostic.record for member in self._members]
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._loop.optimizers for group in optimizer.param_groups]
 
     def _keep(self, member: Member, into: Examination | Ending, **measures: Callable[[], object]) -> None:
         for key, measure in measures.items():
@@ -133,20 +137,18 @@ class Examiner:
     def _flow(self, member: Member, observation: Observation, most: int) -> Flow:
         count = min(most, math.ceil(_ROWS / (observation.rows_per_call or _ROWS)))
         batches = observation.batches[:: max(1, len(observation.batches) // count)][:count]
-        groups = [group for optimizer in self._loop.optimizers for group in optimizer.param_groups]
-        optimised = {id(weight) for group in groups for weight in group["params"]} if groups else None
+        optimised = {id(weight) for group in self._groups for weight in group["params"]} if self._groups else None
         return flow(self._loop.model, batches, member.data.running, optimised)
 
     def _note_rates(self) -> None:
-        groups = [group for optimizer in self._loop.optimizers for group in optimizer.param_groups]
-        now = [float(max(group["lr"], group.get("initial_lr", 0))) for group in groups]
+        now = [float(max(group["lr"], group.get("initial_lr", 0))) for group in self._groups]
         self._rates = list(map(max, now, self._rates)) if len(now) == len(self._rates) else now
 
     def after_step(self) -> None:
-        """Call it at each step that is read, outside the reading."""
+        """Note the rates, and whether gradients are cleared. Call it at each step that is read, outside the reading."""
         member, _ = self._subject("train", "train+val")
         if member is not None and self._loop.trains and len(self._loop.optimizers) < 2:
-            groups = [group["params"] for optimizer in self._loop.optimizers for group in optimizer.param_groups]
+            groups = [group["params"] for group in self._groups]
             self._carry.look(chain(*groups) if groups else self._loop.model.parameters())
             if self._carry.carried:
                 _examination(member)["carried_over"] = self._carry.carried
@@ -157,7 +159,7 @@ class Examiner:
         """Examine the last weights, and try the remedies that the diagnosis has in mind."""
         loop, model = self._loop, self._loop.model
         (member, observation), (held_out, judge) = self._subject("train", "train+val"), self._subject("val")
-        if member is None or observation is None or self._ended == loop.step or 0 < loop.step < _FEWEST_STEPS:
+        if member is None or observation is None or self._ended == loop.step or 0 < loop.step < FEWEST_STEPS:
             return
         self._ended, end = loop.step, Ending(step=loop.step)
         _examination(member)["end"] = end
@@ -190,16 +192,15 @@ class Examiner:
     def _last_weights(self, member: Member) -> Ending:
         loop, model, now = self._loop, self._loop.model, _sums(self._loop.model)
         unmoved = [name for name, sums in now.items() if torch.equal(sums, self._sums.get(name, sums + 1))]
-        decayed = [group for one in loop.optimizers for group in one.param_groups if group.get("weight_decay")]
+        decayed = [group for group in self._groups if group.get("weight_decay")]
         found = Ending(weight_size=sum(float(w.detach().norm()) ** 2 for group in decayed for w in group["params"]))
-        if loop.step >= member.first_step + _FEWEST_STEPS and not member.resumed:
+        if loop.step >= member.first_step + FEWEST_STEPS and not member.resumed:
             found["unmoved"] = some_of(unmoved, len(now))
             layers = _examination(member).get("settings", {}).get("layers", [])
             constant = [layer["name"] for layer in layers if layer["is_constant"]]
             found["alike"] = [name for name in constant if has_like_units(model.get_parameter(name))]
         if loop.trains and not member.data.running:
-            kinds = {name: type(module).__name__ for name, module in model.named_modules()}
-            found["in_eval"] = [name for name, kind in kinds.items() if "Dropout" in kind or "BatchNorm" in kind]
+            found["in_eval"] = [name for name, module in model.named_modules() if _depends_on_mode(module)]
         return found
 
     def _output(self, member: Member, observation: Observation) -> tuple[float, ...] | None:
@@ -241,6 +242,13 @@ class Examiner:
 
 def _examination(member: Member) -> Examination:
     return member.diagnostic.record.context.setdefault("examination", Examination())
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Whether it is a dropout or BatchNorm layer that eval mode changes. A user's block may only be named after one."""
+    kind, is_layer = type(module).__name__, next(module.children(), None) is None
+    drops = "Dropout" in kind and is_layer and getattr(module, "p", True)
+    return bool(drops or ("BatchNorm" in kind and getattr(module, "track_running_stats", False)))
 
 
 @torch.no_grad()

@@ -89,7 +89,7 @@ def some_of(names: Sequence[str], total: int) -> Weights:
 
 
 def flow(model: nn.Module, batches: Sequence[object], mode: Mode, optimised: Collection[int] | None) -> Flow:
-    """That of these batches together. ``optimised`` has the ``id`` of each weight that an optimizer has, if known."""
+    """Where these batches' gradient goes. ``optimised`` has the ``id`` of each weight in an optimizer, if known."""
     spy, names = _Spy(model), dict[Tensor, str]((weight, name) for name, weight in model.named_parameters())
     losses, sizes, not_finite = _gradients(model, batches, mode, spy)
     if spy.drops_graph:  # That does no harm where the derivative is only used as data, as in adversarial training.

@@ -3,20 +3,18 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from lfp_lightning.core.structures import plain, tensors_in
-from lfp_lightning.examination import LossFacts, Meeting
+from lfp_lightning.examination import LossFacts, Meeting, Takes
 from lfp_lightning.observing import graph
 from lfp_lightning.observing.observation import Observation
 from lfp_lightning.observing.parts import parts_of, shares_of, unweighted
 from lfp_lightning.observing.reading import Found
 from lfp_lightning.observing.tape import RESHAPES, SUMS, Tail, Value, below, on_host, rerun
 
-Takes = Literal["values", "logits", "probabilities", "logarithms"]
 _TAKES: dict[str, Takes] = {
     "mse_loss": "values",
     "l1_loss": "values",
@@ -37,7 +35,7 @@ _MANY = 1 << 16  # values
 
 
 def loss_facts(model: nn.Module, observation: Observation) -> LossFacts:
-    """Those of the first batch, with the targets of all the batches where the loss has one term."""
+    """What the first batch shows of the loss, with the targets of all the batches where that has one term."""
     run, found = observation.first_replay(model)
     tail = run.tail
     facts = LossFacts(
@@ -82,7 +80,7 @@ def loss_facts(model: nn.Module, observation: Observation) -> LossFacts:
 
 
 def _mixes_rows(observation: Observation) -> bool:
-    """Not so where the step turns its batch round itself, for a layer that takes the sequence first."""
+    """Whether a row's output depends on the others, unless the step turns the batch to put the sequence first."""
     call, given = observation.call, tensors_in(observation.batches[0])
     if call is None or not call.whole_only or len(tensors_in(call.arguments)) > 1:
         return False
@@ -171,9 +169,9 @@ def _meeting(function: str, prediction: Value, target: Tensor, everything: Tenso
 
 def _normalised(values: Tensor) -> tuple[int | None, bool]:
     """The axis along which they are a distribution, if any, and whether as its logarithms."""
-    is_logarithm = not values.is_complex() and bool(values.max() <= 0)
+    is_logarithm = bool(values.max() <= 0)
     shares = values.exp() if is_logarithm else values
-    for axis in (*range(1, values.ndim), 0) if values.ndim and not values.is_complex() and shares.min() >= 0 else ():
+    for axis in (*range(1, values.ndim), 0) if values.ndim and shares.min() >= 0 else ():
         if (shares.sum(axis) - 1).abs().max() < 1e-4:
             return axis, is_logarithm
     return None, False

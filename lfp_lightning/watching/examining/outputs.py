@@ -52,7 +52,7 @@ def unseen_inputs(model: nn.Module, observation: Observation) -> tuple[int, int]
 
 
 def span(term: Term) -> Span | None:
-    """That of a regression's predictions, if they keep to fewer directions than their number and size allow."""
+    """The span of a regression's predictions, if they keep to fewer directions than their number and size allow."""
     if term.class_axis is not None or term.mask is not None or not 2 < term.prediction[0].numel() <= _MOST_OUTPUTS:
         return None
     few = term.map(lambda tensor: tensor[:: -(-len(tensor) // _MOST_ROWS)])

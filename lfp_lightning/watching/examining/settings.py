@@ -18,7 +18,7 @@ _WEIGHT = re.compile(r"(weight|lam|beta|alpha|coef|\bw_)[^.]*$")
 
 
 def settings_of(loop: Loop, layers: Sequence[str]) -> Settings:
-    """``layers`` are the weight matrices that a step uses, in order."""
+    """How a run is set up. ``layers`` are the weight matrices that a step uses, in order."""
     model, numbers = loop.model, dict(_numbers(loop.model))
     own = [name for name in numbers if _SCALE.search(name)]
     named = dict(model.named_modules())
