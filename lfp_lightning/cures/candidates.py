@@ -33,7 +33,7 @@ _LESSER_SHARE = 0.1
 
 
 def candidates(survey: Survey, causes: Sequence[Finding]) -> tuple[list[Cures], list[Cures]]:
-    """Those from the diagnosis, all together if there are several, and the general ones."""
+    """The diagnosis's cures, first all together if there are several, and the general ones."""
     advised = list({cure.name: cure for cause in causes for cure in advised_by(survey, cause)}.values())
     together = tuple({type(cure): cure for cure in advised[::-1]}.values())[::-1]
     first = [together] * (len(together) > 1) + [(cure,) for cure in advised]
@@ -42,6 +42,7 @@ def candidates(survey: Survey, causes: Sequence[Finding]) -> tuple[list[Cures], 
 
 
 def advised_by(survey: Survey, cause: Finding) -> Iterator[Cure]:
+    """The cures that make a cause's change, if any can."""
     change, layers = cause.change, survey.layers
     if change is None:
         return
@@ -66,7 +67,7 @@ def advised_by(survey: Survey, cause: Finding) -> Iterator[Cure]:
 
 
 def _general(survey: Survey, diagnoses: set[str | None]) -> Iterator[Cure]:
-    """The likeliest first, since only a few are tried."""
+    """The cures that suit any run like this one. The likeliest come first, since only a few are tried."""
     yield from _standardising(survey, "")
     yield from (ScaleRate(10), ScaleRate(0.1))
     if len(survey.shares) > 1 and survey.shares[lesser := min(survey.shares, key=survey.shares.__getitem__)] < 0.5:
@@ -82,7 +83,7 @@ def _general(survey: Survey, diagnoses: set[str | None]) -> Iterator[Cure]:
 
 
 def _standardising(survey: Survey, named: str) -> Iterator[Cure]:
-    """For the parts that the diagnosis has ``named``, and for any that are far from standard."""
+    """The cure for the parts of the data that the diagnosis has ``named``, and for any that are far from standard."""
     parts = {"inputs": survey.layers.inputs, "targets": survey.layers.targets}
     chosen = [found if named in (part, "both") or _is_off_scale(found) else {} for part, found in parts.items()]
     if any(chosen):
@@ -95,7 +96,7 @@ def _is_off_scale(statistics: Statistics) -> bool:
 
 
 def _fit_together(cures: Cures) -> bool:
-    """Another module, or an edited one, need not have the layers that ours name."""
+    """Whether these can be combined. Another module, or an edited one, need not have the layers that ours name."""
     changes_module = any(type(cure) is not Repair and (cure.build or cure.edit) for cure in cures)
     return not (changes_module and any(isinstance(cure, ScaleWeights | Standardise | Repair) for cure in cures))
 

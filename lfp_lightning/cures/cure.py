@@ -55,7 +55,7 @@ class Cure(PicklableCallback):
                 self.edit(users_module(pl_module))
 
     def to_users_units(self, module: nn.Module, state: dict[str, Tensor]) -> None:
-        """Where the cure trains other weights than the module's own, change a copy of its state into those."""
+        """Change a copy of the state into the module's own weights, where the cure trains others."""
 
 
 def parameter_groups(trainer: pl.Trainer) -> Iterator[dict[str, Any]]:
@@ -63,7 +63,8 @@ def parameter_groups(trainer: pl.Trainer) -> Iterator[dict[str, Any]]:
 
 
 def times(factor: float) -> str:
-    """
+    """A factor as it stands in a cure's name.
+
     >>> times(10), times(1 / 30), times(2.449)
     ('× 10', '÷ 30', '× 2.45')
     """
@@ -71,7 +72,8 @@ def times(factor: float) -> str:
 
 
 def multiply(what: str, factor: float) -> str:
-    """
+    """A factor as an instruction.
+
     >>> multiply("the rate", 0.1)
     'Divide the rate by 10'
     """

@@ -11,7 +11,7 @@ from lfp_lightning.cures.trial import Outcome, Plan, Trial
 
 
 class Serial:
-    """Trials take turns.
+    """The engine whose trials take turns in this process.
 
     Attributes:
         outcomes: Of every plan that has been started, in that order.
@@ -36,13 +36,13 @@ class Serial:
             self.advance({plan: step})
 
     def end(self, plan: Plan) -> None:
-        """It will not be trained further."""
+        """Let go of a plan that will not be trained further."""
         if plan in self._trials:
             self._trials.pop(plan).close()
 
 
 class OnRay(Serial):
-    """Each stretch is a task. It trains from the plan's start, so that no worker is held by a trial that waits."""
+    """The engine whose stretches are Ray tasks. Each starts its plan anew, so no waiting trial holds a worker."""
 
     def __init__(self, experiment: Experiment, yardstick: Yardstick, on_step: Callable[[int], object]) -> None:
         super().__init__(experiment, yardstick, on_step)

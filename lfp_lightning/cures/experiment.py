@@ -45,7 +45,7 @@ class Experiment:
     initial: dict[str, Tensor] = field(default_factory=dict)
 
     def draw_initial_weights(self) -> None:
-        """Build twice, which also shows whether ``build`` makes anything anew."""
+        """Set ``initial``. It builds twice, to see whether ``build`` makes anything anew."""
         first, other = self.module(), self.module()
         if {*map(id, first.parameters())} & {*map(id, other.parameters())}:
             raise UsageError(
@@ -74,26 +74,24 @@ class Experiment:
         return made
 
     def trainer(self, module: pl.LightningModule, callbacks: Sequence[pl.Callback]) -> pl.Trainer:
-        """One that logs, shows and saves nothing."""
+        """A Trainer that logs, shows and saves nothing."""
         options: dict[str, Any] = with_default_devices(self.options)
         options |= {"callbacks": list(callbacks), "profiler": None}
-        devices = options["devices"] = 1 if options["devices"] == "auto" else options["devices"]
-        if options.get("strategy", "auto") != "auto" or (devices if isinstance(devices, int) else len(devices)) != 1:
+        devices = options["devices"] = 1 if options["devices"] in ("auto", "1") else options["devices"]
+        count = len(devices) if isinstance(devices, list | tuple) else devices
+        if options.get("strategy", "auto") != "auto" or count != 1:
             raise UsageError("Each trial takes one device. Leave out devices= and strategy=, and pass engine='ray'.")
         options |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         options["logger"] = options.get("logger") is not False and not options.get("barebones") and NoLogger()
         if self.make_trainer is not None:
             return self.make_trainer(module, **options)
-        if isinstance(module, pl.LightningModule):
-            return pl.Trainer(**options)
-        from lightning.pytorch import Trainer
-
-        return Trainer(**options)
+        return trainer_for(module, **options)
 
     def callbacks(self) -> list[pl.Callback]:
-        """Unused copies of those of the user's that may take part in training."""
+        """Unused copies of the user's callbacks that may take part in training."""
         given = self.options.get("callbacks") or []
-        copies = [own_callback(one) for one in (given if isinstance(given, list) else [given]) if not is_onlooker(one)]
+        given = given if isinstance(given, list) else [given]
+        copies = [own_callback(one) for one in given if not _ONLOOKERS & class_names(one)]
         for stopping in (one for one in copies if "EarlyStopping" in class_names(one)):
             worst = torch.tensor(math.inf if stopping.mode == "min" else -math.inf)
             vars(stopping).update(wait_count=0, best_score=worst)
@@ -108,8 +106,13 @@ class Experiment:
         return data, list(copies.values())
 
 
-def is_onlooker(callback: object) -> bool:
-    return bool(_ONLOOKERS & class_names(callback))
+def trainer_for(module: object, **options: Any) -> pl.Trainer:
+    """A Trainer from whichever of Lightning's two packages the module is of."""
+    if isinstance(module, pl.LightningModule):
+        return pl.Trainer(**options)
+    from lightning.pytorch import Trainer
+
+    return Trainer(**options)  # type: ignore[return-value]
 
 
 def is_data_module(data: object) -> bool:
@@ -117,14 +120,14 @@ def is_data_module(data: object) -> bool:
 
 
 def own_callback(callback: Any) -> Any:
-    """A copy, without the module whose methods Lightning has lent to the original. Functions are shared."""
+    """A callback's copy, without the module whose methods Lightning has lent to it. Functions are shared."""
     given = vars(callback)
     lent = {id(given[name]): None for name in ("log", "log_dict") if name in given}
     return copy.deepcopy(callback, lent | {id(given[name]): given[name] for name in ("edit", "build") if name in given})
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """A copy of the state, on the host."""
+    """A copy of a module's state, on the host."""
     state = {key: value for key, value in module.state_dict().items() if not nn.parameter.is_lazy(value)}
     return {key: t.to("cpu", copy=True) if isinstance(t, Tensor) else copy.deepcopy(t) for key, t in state.items()}
 

@@ -81,14 +81,14 @@ def _scored(score: Score, module: nn.Module) -> Tensor:
 
 
 def _squared_errors(observation: Observation, model: nn.Module) -> Tensor:
-    """Each point's, over the targets' variance. A classifier's are those of its probabilities."""
+    """Each point's squared error over the targets' variance. A classifier's is that of its probabilities."""
     values, target = observation.look(model).terms[0].values()
     spread = (target - target.mean(0 if len(target) >= _PIECES else None)).square().mean()
     return (values - target).square().reshape(len(target), -1).mean(1) / (spread or 1)
 
 
 def _losses(observation: Observation, model: nn.Module) -> Tensor:
-    """Each batch's, weighted by its rows."""
+    """Each batch's loss, weighted by its rows."""
     steps = (step for step in observation.steps(model) if step.loss is not None)
     found = [(float(one.loss.detach().mean()), len(one.terms[0].target) if one.terms else 1) for one in steps]  # type: ignore[union-attr]
     losses, rows = torch.tensor(found, dtype=torch.float64).T

@@ -26,7 +26,7 @@ _FRAMEWORKS = ("pytorch_lightning.", "lightning.", "lfp_lightning.")
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Many Trainers come and go in silence, and leave the process its random numbers and its signals."""
+    """A context in which Trainers come and go in silence, and leave the process its random numbers and signals."""
     # Each Trainer puts back the handlers that it found, and they do not end in the order in which they began.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     devices = torch.random.fork_rng(range(torch.cuda.device_count()), enabled=torch.cuda.is_initialized())
@@ -41,7 +41,7 @@ def undisturbed() -> Iterator[None]:
 
 
 class NoLogger(DummyLogger):
-    """For modules and callbacks that count on having a logger. What they write in its folder is contained."""
+    """A logger of nothing, for modules and callbacks that count on one. What they write in its folder is contained."""
 
     @property
     def save_dir(self) -> str:
@@ -60,7 +60,7 @@ class HeldCheckpoint(CheckpointIO):
         self.checkpoint = _copied({key: value for key, value in checkpoint.items() if "hyper_parameters" not in key})
 
     def load_checkpoint(self, *_: object, **__: object) -> Checkpoint:
-        """A run that has ended goes on with a new epoch. Lightning would first give it an empty one."""
+        """A copy, from which an ended run goes on with a new epoch. Lightning would first give it an empty one."""
         checkpoint = _copied(self.checkpoint)
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
@@ -69,7 +69,7 @@ class HeldCheckpoint(CheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: object) -> None:
-        """There is no file."""
+        """Nothing: there is no file."""
 
 
 def _copied(checkpoint: Checkpoint) -> Checkpoint:

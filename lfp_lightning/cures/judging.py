@@ -38,7 +38,7 @@ def judge(base: Outcome, outcomes: Mapping[Plan, Outcome]) -> tuple[list[Tried],
 
 
 def _row(plan: Plan, outcome: Outcome, base: Outcome, outcomes: Mapping[Plan, Outcome]) -> Tried:
-    """With the cures that had begun by its best step, and a stop there."""
+    """A trial's row, with the cures that had begun by its best step, and a stop there."""
     step = outcome.best.step
     cures = tuple(cure for cure in plan.cures if not (step and isinstance(cure, TrainOn) and cure.start >= step))
     name = name_of(cures)

@@ -23,7 +23,7 @@ _COLUMNS = 32  # up to which each has its own scale. More are taken for pixels o
 
 @dataclass
 class Layers:
-    """Layers and tensors go by their names in the user's module.
+    """The layers and tensors that cures act on, by their names in the user's module.
 
     Attributes:
         first: The first matrix that a forward pass uses, and those of the layers that are given the same input.
@@ -71,7 +71,7 @@ class _FirstMatrix(TorchFunctionMode):
 
 
 def layers_of(model: nn.Module, observation: Observation) -> Layers:
-    """Run the step on the observation's batches, with hooks. Call it in ``guarded``."""
+    """The model's ``Layers``, from steps on the observation's batches. Call it in ``guarded``."""
     module, found = users_module(model), Layers()
     first, inputs, calls = _FirstMatrix(module), list[Tensor](), list[_Call]()
     for batch in observation.batches:
@@ -127,7 +127,7 @@ def _predicts(call: _Call, term: Term) -> bool:
 
 
 def _channels(values: Tensor, layer: nn.Module) -> Tensor:
-    """As (n, channels)."""
+    """A layer's inputs or outputs as (n, channels)."""
     return plain(values).cpu().movedim(channel_axis(layer), -1).flatten(0, -2).double()
 
 
@@ -139,6 +139,10 @@ def _statistics(values: Tensor, layer: nn.Module, inputs: bool) -> list[list[flo
     return [mean.tolist(), deviation.where(deviation > 0, 1).tolist()]
 
 
+def _drops(layer: nn.Module) -> bool:
+    return "Dropout" in type(layer).__name__ and bool(vars(layer).get("p"))
+
+
 def _repairs(module: nn.Module, calls: list[_Call]) -> dict[str, list[str]]:
     named = dict(module.named_modules())
     last = [call for call in calls[-1:] if sum(other.layer is call.layer for other in calls) <= 1]
@@ -146,7 +150,7 @@ def _repairs(module: nn.Module, calls: list[_Call]) -> dict[str, list[str]]:
         "no last activation": [call.name for call in last if isinstance(call.layer, _ACTIVATIONS)],
         "sigmoid output": [call.name for call in last if isinstance(call.layer, nn.Softmax)],
         "squeezed output": [call.name for call in last if call.output.shape[1:] == (1,)],
-        "less dropout": [name for name, layer in named.items() if "Dropout" in type(layer).__name__ and layer.p],  # type: ignore[truthy-bool]
+        "less dropout": [name for name, layer in named.items() if _drops(layer)],
         "default initialisation": [name for name, layer in named.items() if isinstance(layer, AFFINE)],
         "SiLU activations": [name for name, layer in named.items() if isinstance(layer, nn.ReLU | nn.LeakyReLU)],
     }

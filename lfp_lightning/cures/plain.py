@@ -26,17 +26,19 @@ class PlainRecipe:
 
 
 class PlainModule(pl.LightningModule):
+    """A plain ``nn.Module`` that trains by its recipe."""
+
     def __init__(self, net: nn.Module, recipe: PlainRecipe) -> None:
         super().__init__()
         self.net, self._recipe = net, recipe
-        self._arguments = len(inspect.signature(recipe.loss).parameters)
+        self._arguments = _places_in(recipe.loss)
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:
         loss = self._recipe.loss(*(self.net, batch)[: self._arguments])
         return loss[0] if isinstance(loss, tuple | list) else loss
 
     def validation_step(self, batch: object, batch_idx: int) -> None:
-        """Lightning lets the diagnostics see held-out data only in a module that has this method."""
+        """Nothing: Lightning lets the diagnostics see held-out data only in a module that has this method."""
 
     def configure_optimizers(self) -> Any:
         optimizer = self._recipe.optimizer(self.net.parameters())
@@ -44,6 +46,14 @@ class PlainModule(pl.LightningModule):
             return optimizer
         schedule = {"scheduler": self._recipe.scheduler(optimizer), "interval": "step"}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+
+def _places_in(loss: Callable[..., Any]) -> int:
+    """How many of the network and the batch a loss can be given by position."""
+    kinds = [one.kind for one in inspect.signature(loss).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return 2
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
 
 
 def users_module(module: nn.Module) -> nn.Module:

@@ -83,7 +83,7 @@ class SetWeightDecay(Cure):
             self.name, self.change = "no weight decay", "Set weight_decay to 0."
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for group in parameter_groups(trainer):
+        for group in (group for group in parameter_groups(trainer) if "weight_decay" in group):
             group["weight_decay"] = group["weight_decay"] * self.factor + self.added
             if self.added and "decoupled_weight_decay" in group:
                 group["decoupled_weight_decay"] = True
@@ -184,7 +184,7 @@ class WeighTerm(Cure):
         self._paths: list[Path] = []
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: object, _: int) -> None:
-        """One replay shows where the term lies in the graph, so that real steps need not be recorded."""
+        """Find where the term lies in the graph, by one replay, so that real steps need not be recorded."""
         if self._paths:
             return
         running = Mode.of(pl_module)

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytorch_lightning as pl
@@ -15,9 +15,12 @@ import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import nn
 
+from lfp_lightning.callbacks.lightning.compatibility import class_names
+from lfp_lightning.core import internals
 from lfp_lightning.core.files import replacing, write_text
 from lfp_lightning.cures.cure import Cure
-from lfp_lightning.cures.experiment import own_callback
+from lfp_lightning.cures.experiment import own_callback, trainer_for
+from lfp_lightning.cures.isolation import undisturbed
 from lfp_lightning.finding import Finding
 from lfp_lightning.record import Record
 from lfp_lightning.report import scenes, style
@@ -78,8 +81,9 @@ class Cured:
         verified: False for a PINN that was judged by its loss.
         causes: The diagnosis of the run as it is.
         advised: By a cause's key, the cures that make its change, if any can.
-        steps: Those of all the trials together, beyond that run.
+        steps: The steps of all the trials together, beyond that run.
         interrupted: Whether Ctrl-C ended the search.
+        look: Takes the readings for the page's pictures.
         wandb_group: The name of the trials' group, if there is one.
     """
 
@@ -103,9 +107,13 @@ class Cured:
 
     def save(self, path: str | Path) -> None:
         """Write the model as a checkpoint for ``load_from_checkpoint``. Its ``"state_dict"`` suits any module."""
-        saved = {"state_dict": self.model.state_dict(), "pytorch-lightning_version": pl.__version__}  # type: ignore[attr-defined]
-        with replacing(Path(path)) as partial:
-            torch.save(saved | {"hyper_parameters": dict(getattr(self.model, "hparams", {}))}, partial)
+        (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            if "LightningModule" in class_names(self.model):
+                _save_by_trainer(self.model, partial)
+            else:
+                saved = {"state_dict": self.model.state_dict(), "pytorch-lightning_version": pl.__version__}  # type: ignore[attr-defined]
+                torch.save(saved | {"hyper_parameters": {}}, partial)
 
     def report(self, path: str | Path) -> Path:
         """Write a page with the table, the curves, and the pictures before and after. Returns its path."""
@@ -166,6 +174,18 @@ class Cured:
         axis = Axis(capitalised(self.measure) + unit, log=all((one.y > 0).all() for one in series))
         steps = StepAxis.over(np.concatenate([one.x for one in series]))
         return _png(draw(Chart("cures", "The trials", "", steps, axis, series)))
+
+
+def _save_by_trainer(module: Any, path: Path) -> None:
+    """Write a checkpoint by a Trainer, which notes how the hyperparameters were given and calls the module's hook."""
+    earlier = internals.trainer_of(module)
+    with undisturbed():
+        trainer = module.trainer = trainer_for(module, accelerator="cpu", devices=1, barebones=True)
+        try:
+            trainer.strategy.connect(module)
+            trainer.save_checkpoint(path, weights_only=True)
+        finally:
+            module.trainer = earlier
 
 
 def _scenes(records: Sequence[Record]) -> list[str]:

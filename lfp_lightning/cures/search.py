@@ -19,7 +19,7 @@ READINGS = 12  # in a run
 
 
 def rungs(length: int, budget: float) -> list[int]:
-    """Those of a short run come later, since its first few steps show little."""
+    """The steps at which restarts are compared. A short run's come later, since its first few steps show little."""
     shares = (
         max(share, min(share * _USUAL_LENGTH / length, (index + 1) / 10)) for index, (share, _) in enumerate(_RUNGS)
     )
@@ -42,11 +42,11 @@ class Search:
     @property
     def left(self) -> int:
         outcomes = self._engine.outcomes
-        spent = sum((outcomes[plan].step - plan.first_step) * plan.passes for plan in self.plans if plan in outcomes)
+        spent = sum(plan.cost(outcomes[plan].step) for plan in self.plans if plan in outcomes)
         return int(self._budget * self._length) - spent
 
     def run(self, own: Sequence[Cures], advised: Sequence[Cures], general: Sequence[Cures]) -> None:
-        """The user's ``own`` cures are all tried, and the others as far as there is room."""
+        """Try all the user's ``own`` cures, and the others as far as there is room."""
         winner = self._halve([*own, *[*advised, *general][: max(2, _RESTARTS - len(own))]], next(iter(advised), None))
         cures: Cures = ()
         outcome = self._base
@@ -103,7 +103,7 @@ class Search:
         return sorted(going, key=lambda plan: self._outcome(plan).best.error)
 
     def _is_ahead(self, plan: Plan, bar: float) -> bool:
-        """On the plateau that many runs begin with, a lead counts by how far the run has come."""
+        """Whether a plan leads ``bar``. On a first plateau, a lead counts by how far the run has come."""
         lead = min(MARGIN * abs(bar), abs(self._survey.first_error - bar) / 2) if math.isfinite(bar) else 0
         return self._outcome(plan).best.error < bar - lead
 

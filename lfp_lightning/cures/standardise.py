@@ -21,7 +21,7 @@ def channel_axis(layer: nn.Module) -> int:
 
 
 def affine_names(layer: nn.Module) -> tuple[str, str]:
-    """Those of the matrix and the bias that meet the layer's input."""
+    """The names of the matrix and the bias that meet the layer's input."""
     return ("weight_ih_l0", "bias_ih_l0") if isinstance(layer, nn.RNNBase) else ("weight", "bias")
 
 

@@ -50,7 +50,7 @@ class Survey:
 
 
 def survey_of(loop: TrainerLoop, first_batch: object, val: object, score: Score | None) -> Survey:
-    """Look at a Trainer's module, just before its first step."""
+    """The ``Survey`` of a Trainer's module, just before its first step."""
     trainer, model, loader = loop.trainer, loop.model, loop.loader("train")
     running, steps, groups = Mode.of(model), loop.planned_steps() or 0, list(parameter_groups(trainer))
     with guarded(loop), loop.precision():
@@ -99,7 +99,7 @@ def _is_whole(loop: TrainerLoop, batch: object) -> bool:
 
 
 def _gain(model: nn.Module, observation: Observation) -> tuple[list[str], float] | None:
-    """For a deep stack that nothing normalises. ``guarded`` puts the weights back."""
+    """``Survey.gain``, for a deep stack that nothing normalises. ``guarded`` puts the weights back."""
     module, call = users_module(model), observation.call
     matrices = {name: weight for name, weight in module.named_parameters() if weight.ndim > 1}
     if call is None or len(matrices) < _DEEP or any("Norm" in type(part).__name__ for part in module.modules()):

@@ -11,9 +11,11 @@ from lfp_lightning.callbacks.lightning.compatibility import class_names
 from lfp_lightning.core import internals
 from lfp_lightning.cures.result import Cured
 
+_IS_OFFLINE = internals.Private("_offline", "keep the trials of cures offline with the logger", "pytorch_lightning")
+
 
 def log_to_wandb(result: Cured, logger: object) -> None:
-    """One run for each row, if the user has wandb. A failure only warns, since the model must still reach them."""
+    """Log one run for each row, if the user has wandb. A failure only warns, since the model must still reach them."""
     try:
         if (settings := _settings(logger)) is not None:
             result.wandb_group = _log_group(settings, result)
@@ -22,16 +24,18 @@ def log_to_wandb(result: Cured, logger: object) -> None:
 
 
 def _settings(logger: object) -> dict[str, Any] | None:
-    """Where the user's ``WandbLogger`` or open run writes. None if there is neither."""
+    """Where the user's open run writes, which a ``WandbLogger`` would join, or else that logger. None with neither."""
+    if (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
+        if run.disabled:
+            return None
+        where = {"project": run.project or None, "entity": run.entity or None, "dir": run.settings.root_dir}
+        return where | {"mode": run.settings.mode}
     for one in logger if isinstance(logger, list | tuple) else [logger]:
         if "WandbLogger" in class_names(one):
             given = internals.WANDB_ARGUMENTS.of(one)  # Its public `experiment` would start the user's run.
-            return {key: given.get(key) for key in ("project", "entity", "dir", "mode")}
-    run = getattr(sys.modules.get("wandb"), "run", None)
-    if run is None or run.disabled:
-        return None
-    where = {"project": run.project or None, "entity": run.entity or None, "dir": run.settings.root_dir}
-    return where | {"mode": run.settings.mode}
+            mode = given.get("mode") or ("offline" if _IS_OFFLINE.of(one) else None)
+            return {key: given.get(key) for key in ("project", "entity", "dir")} | {"mode": mode}
+    return None
 
 
 def _log_group(settings: Mapping[str, Any], result: Cured) -> str:

@@ -54,8 +54,12 @@ class Plan:
 
     @property
     def passes(self) -> int:
-        """Over a batch, in one of its steps."""
+        """The passes over a batch in one of its steps."""
         return max((cure.passes for cure in self.cures), default=1)
+
+    def cost(self, step: int) -> int:
+        """The passes that it takes to reach ``step``."""
+        return (step - self.first_step) * self.passes
 
 
 def name_of(cures: Sequence[Cure]) -> str:
@@ -124,7 +128,7 @@ class Trial(AnyCallback):
         return self.outcome
 
     def close(self) -> Outcome:
-        """End it where it stands."""
+        """End the trial where it stands."""
         if self._fitting:
             self._fitting.parent = getcurrent()
             with borrowed_randomness():
@@ -155,7 +159,7 @@ class Trial(AnyCallback):
                 outcome.module.trainer = None
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """A continuation draws the numbers that its run would have drawn next."""
+        """Let a continuation draw the numbers that its run would have drawn next."""
         if saved := (self._plan.start or {}).get(_RANDOMNESS):
             torch.set_rng_state(saved["torch"])
             np.random.set_state(saved["numpy"])  # noqa: NPY002

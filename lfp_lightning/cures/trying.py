@@ -77,13 +77,13 @@ def try_cures(
     Raises:
         UsageError: If an argument is wrong, or there is nothing to judge the trials by.
     """
-    own, make_engine = list(cures), engine_named(engine)
+    own, make_engine = list(cures) if isinstance(cures, Iterable) else None, engine_named(engine)
     if isinstance(build, nn.Module) or not callable(build):
         raise UsageError("build must be a function that returns a fresh module, such as lambda: MyModule(lr=1e-3).")
     if not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise UsageError(f"budget is a positive number of runs, such as 2, and not {budget!r}.")
-    if not all(isinstance(cure, Cure) for cure in own):
-        raise UsageError('cures must be instances of Cure, such as [Cure("wider", build=lambda: Net(width=256))].')
+    if own is None or not all(isinstance(cure, Cure) for cure in own):
+        raise UsageError('cures must list instances of Cure, such as [Cure("wider", build=lambda: Net(width=256))].')
     start, records = (None, []) if run is None else read_finished(run)
     options = _with_a_length(trainer_options, start)
     recipe, counts_epochs = _recipe(loss, optimizer, scheduler), options["max_epochs"] != -1
@@ -178,7 +178,7 @@ def _try(
     assert base.module is not None
     before = base.module, weights_of(base.module)
     rows, best, module = judge(base, outcomes)
-    steps = sum((outcome.step - plan.first_step) * plan.passes for plan, outcome in outcomes.items())
+    steps = sum(plan.cost(outcome.step) for plan, outcome in outcomes.items())
     verified = experiment.score is not None or not survey.differentiates
     shown = {"Before": before, "After": (module, {})} if best else {"The run as it is": before}
     look = partial(_looks, experiment, shown)
@@ -190,6 +190,9 @@ def _try(
 def _looks(experiment: Experiment, shown: dict[str, Any]) -> dict[str, Sequence[Record]]:
     """The diagnostics' first readings of a copy of each module, with the weights beside it."""
     found: dict[str, Sequence[Record]] = {}
+    # A cure among the user's own callbacks would change the trained weights as it did the first ones.
+    others = [one for one in experiment.callbacks() if not isinstance(one, Cure)]
+    experiment = replace(experiment, options=experiment.options | {"callbacks": others})
     with undisturbed():
         for title, (module, weights) in shown.items():
             (module := copy.deepcopy(module)).load_state_dict(weights, strict=False)

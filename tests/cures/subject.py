@@ -1,5 +1,7 @@
 """A small regression whose every setting can be changed by hand, as a user would change it."""
 
+from types import SimpleNamespace
+
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.callbacks.harness import QUIET, seed
+from tests.wandb_files import as_dict, records
 
 OPTIONS = {"accelerator": "cpu", "enable_progress_bar": False, "limit_val_batches": 0}
 
@@ -71,3 +74,18 @@ def error_of(module, x, y):
 
 def assert_same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=tolerance, atol=tolerance)
+
+
+def read_runs(folder):
+    """Every offline wandb run beneath the folder."""
+    for path in sorted(folder.rglob("offline-run-*/run-*.wandb")):
+        stored = list(records(path))
+        run = next(one.run for one in stored if one.HasField("run"))
+        yield SimpleNamespace(
+            name=run.display_name,
+            project=run.project,
+            group=run.run_group,
+            config=as_dict(run.config.update),
+            rows=[as_dict(one.history.item) for one in stored if one.HasField("history")],
+            summary=as_dict([item for one in stored for item in one.summary.update]),
+        )

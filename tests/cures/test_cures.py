@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lfp_lightning.callbacks.lightning.trainer_loop import TrainerLoop
 from lfp_lightning.cures.candidates import candidates
 from lfp_lightning.cures.held_out import Measured
 from lfp_lightning.cures.layers import Layers, layers_of
+from lfp_lightning.cures.plain import PlainModule, PlainRecipe
 from lfp_lightning.cures.survey import Survey, survey_of
 from lfp_lightning.cures.trial import name_of
 from lfp_lightning.finding import Change, Finding
@@ -47,6 +49,22 @@ def test_zeroing_the_gradients_gives_the_run_that_did_not_forget():
             pass
 
     assert_same_weights(by_hand(Forgetful, loaders()[0], [cures.ZeroGradients()]), by_hand(Net, loaders()[0]))
+
+
+def test_weight_decay_is_set_only_where_an_optimizer_has_it():
+    weights = [nn.Parameter(torch.ones(1))]
+    optimizers = torch.optim.AdamW(weights, weight_decay=0.5), torch.optim.SparseAdam(weights)
+    cures.SetWeightDecay().on_fit_start(SimpleNamespace(optimizers=optimizers), None)
+    assert [one.param_groups[0].get("weight_decay") for one in optimizers] == [0, None]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [partial(lambda net, weight: weight, weight=3), lambda *given: given[1], lambda net, batch=0, weight=1: batch],
+    ids=["bound keyword", "any arguments", "defaults"],
+)
+def test_a_plain_loss_gets_the_batch_if_it_has_a_place_for_it(loss):
+    assert PlainModule(nn.Identity(), PlainRecipe(loss, torch.optim.Adam, None)).training_step(3, 0) == 3
 
 
 def test_the_diagnosis_puts_its_changes_first_together_and_then_singly():

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 import wandb
 from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.loggers import CSVLogger, WandbLogger
 from torch import nn
 
 import lfp_lightning
 from lfp_lightning.core.errors import UsageError
-from lfp_lightning.cures import Cure
+from lfp_lightning.cures import Cure, ScaleWeights
 from lfp_lightning.wording import percent
 from tests.callbacks.harness import QUIET
-from tests.cures.subject import OPTIONS, Net, assert_same_weights, by_hand, error_of, loaders, points
+from tests.cures.subject import OPTIONS, Net, assert_same_weights, by_hand, error_of, loaders, points, read_runs
 from tests.wandb_files import records
 
 SLOW = partial(Net, dropout=0.1)
@@ -222,6 +222,68 @@ def test_with_wandb_the_trials_form_a_group_beside_the_users_run(tmp_path):
     assert sorted(grouped) == sorted((row.name, "theirs") for row in result.tried) and len(runs) == len(grouped) + 1
 
 
+def test_an_offline_wandb_logger_gets_each_rows_curve_offline_and_its_own_run_is_not_started(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")  # Lightning lets `offline=True` overrule it.
+    logger = WandbLogger(project="theirs", save_dir="logs", offline=True)
+    Path("logs").mkdir()
+    result = try_cures(Net, run=(run := finished(steps=10)), logger=logger, max_steps=10, budget=0.2)
+    logged = {one.name: one for one in read_runs(Path("logs"))}
+    assert logged.keys() == {row.name for row in result.tried} and len(logged) > 1
+    assert logged["as it is"].summary["best held-out error"] == pytest.approx(error_of(run.lightning_module, *VAL))
+    for row in result.tried:
+        one = logged[row.name]
+        assert (one.project, one.group, one.config["change"]) == ("theirs", result.wandb_group, row.change)
+        assert {reading["_step"]: reading["held-out error"] for reading in one.rows} == pytest.approx(row.curve)
+        assert one.summary["won"] == (row is result.best)
+
+
+def test_a_wandb_logger_that_was_given_a_run_puts_the_trials_in_that_runs_project():
+    own = wandb.init(project="theirs")
+    try_cures(Net, run=finished(steps=10), logger=WandbLogger(experiment=own), max_steps=10, budget=0.1)
+    own.finish()
+    assert {(one.project, bool(one.group)) for one in read_runs(Path())} == {("theirs", False), ("theirs", True)}
+
+
+def briefly(build, *data, steps=10, **options):
+    """With hardly a trial."""
+    return try_cures(build, *data, run=finished(build, steps), max_steps=steps, budget=0.1, **options)
+
+
+class Configured(Net):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["unit"] = "metres"
+
+    def on_load_checkpoint(self, checkpoint):
+        self.unit = checkpoint["unit"]
+
+
+def test_a_saved_model_loads_with_its_one_config_and_what_its_hook_stores():
+    result = briefly(partial(Configured, {"lr": 0.01, "decay": 0.0, "schedule": None, "weight": None}))
+    result.save("new/cured.ckpt")
+    loaded = Configured.load_from_checkpoint("new/cured.ckpt")
+    assert (loaded.hparams.lr, loaded.unit) == (0.01, "metres")
+    assert_same_weights(loaded, result.model)
+
+
+def test_the_pictures_of_a_run_that_has_a_cure_already_are_of_its_trained_weights():
+    earlier = ScaleWeights(["layers.0.weight"], 5)
+    run = by_hand(Net, loaders()[0], [earlier], 10).trainer
+    result = try_cures(Net, run=run, callbacks=[earlier], max_steps=10, budget=0.1)
+    training, *_ = next(iter(result.look().values()))
+    assert training.history[0]["total_error"] == pytest.approx(error_of(run.lightning_module, *points(80, 0)), 1e-4)
+
+
+def test_a_class_that_is_only_named_after_dropout_is_no_dropout():
+    class NetWithDropout(Net):
+        pass
+
+    assert not any(row.failure for row in briefly(NetWithDropout).tried)
+
+
 SHARED = Net()
 
 
@@ -235,9 +297,11 @@ SHARED = Net()
         (Net, {"max_steps": 3}, "too short"),
         (Net, {"budget": 0}, "positive number"),
         (Net, {"cures": ["rate"]}, "instances of Cure"),
+        (Net, {"cures": Cure("alone")}, "instances of Cure"),
         (Net, {"score": lambda module: "good"}, "must return a number"),
         (Net, {"score": lambda: 1}, "score failed"),
         (Net, {"devices": 2}, "one device"),
+        (Net, {"devices": "2", "trainer": lambda *_, **__: pytest.fail("It got two.")}, "one device"),
         (Net, {"engine": "ray"}, "ray.init"),
         (Net, {"run": pl.Trainer(**QUIET)}, "whose fit has ended"),
         (Net, {"loss": F.mse_loss}, "gives functions"),
