@@ -5,6 +5,7 @@ import copy
 import json
 from dataclasses import asdict
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from lfp_lightning.core.errors import UsageError
@@ -60,6 +61,14 @@ def _as_setting(cure: Any) -> dict[str, object]:
     return {"class_path": f"lfp_lightning.cures.{type(cure).__name__}", "init_args": asdict(cure)}
 
 
+def _with_its_own_optimizer(model: Any) -> Any:
+    """A deep copy. ``--optimizer`` binds a function to the model that holds its weights, which a copy would share."""
+    model, function = copy.deepcopy((model, getattr(vars(model).get("configure_optimizers"), "__func__", None)))
+    if function is not None:
+        model.configure_optimizers = MethodType(function, model)
+    return model
+
+
 def _tried(config: dict[str, Any], run: Path, budget: float) -> "Cured":
     import torch
 
@@ -71,7 +80,7 @@ def _tried(config: dict[str, Any], run: Path, budget: float) -> "Cured":
 
     def build() -> Any:
         torch.set_rng_state(randomness)  # as `lfp fit` leaves it, so that the winner's run draws what its trial drew
-        return copy.deepcopy(settings.model)
+        return _with_its_own_optimizer(settings.model)
 
     is_whole = (run / LAST_CHECKPOINT).exists() and not load_run(run).unfinished
     options: dict[str, Any] = settings.trainer_options()
