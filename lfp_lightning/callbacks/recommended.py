@@ -62,24 +62,29 @@ class ClosingReport(PicklableCallback):
             closing.conclude(type(pl_module).__name__, records, ())
 
 
+def for_a_verdict(spectrum: FrequencySpectrum) -> FrequencySpectrum:
+    """The spectrum, set to read the loss where it finds no terms, and to end a bad run with trials of remedies."""
+    spectrum._keeps_the_basics = spectrum._tries_remedies = True
+    return spectrum
+
+
+def _without(key: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != key}
+
+
 def recommended(budget: float | None, options: Mapping[str, Any], *, lfp: bool = False) -> list[Diagnostic]:
     """The diagnostics of :func:`diagnostics` and of ``watch``, all on one schedule."""
-    if unknown := options.keys() - {"unpack", "forward", "target", "probe_size", "strict", "reference"}:
+    if unknown := options.keys() - {"unpack", "forward", "target", "probe", "probe_size", "strict", "reference"}:
         raise UsageError(f"diagnostics() does not take {min(unknown)}=. Build the callback that needs it yourself.")
-    reference, options = options.get("reference"), {key: options[key] for key in options.keys() - {"reference"}}
+    reference, options = options.get("reference"), _without("reference", options)
     forecast = LearningForecast(budget=budget, **options)
     forecast._measured_steps = GRID_STEPS
     shared: dict[str, Any] = {"schedule": GRID_STEPS, "budget": budget, **options}
-    spectra = [
-        FrequencySpectrum(reference=reference, **shared),
-        HeldOutSpectrum(split="val", reference=reference, **shared),
-    ]
-    for spectrum in spectra:
-        spectrum._keeps_the_basics = spectrum._tries_remedies = True
     return [
-        *spectra,
+        for_a_verdict(FrequencySpectrum(reference=reference, **shared)),
+        for_a_verdict(HeldOutSpectrum(split="val", reference=reference, **_without("probe", shared))),
         forecast,
-        LyapunovExponents(**{key: shared[key] for key in shared.keys() - {"probe_size"}}),  # They need few points.
+        LyapunovExponents(**_without("probe_size", shared)),  # They need few points.
         *([LFPPrediction(**shared)] if lfp else []),
     ]
 
@@ -98,8 +103,9 @@ def diagnostics(
             run still gets enough readings for a diagnosis, and so may exceed it. None reads twenty times a decade.
         lfp: Add :class:`LFPPrediction`, whose twin works on every step and so lies outside the budget.
         report_path: The HTML file to write. By default a new one in the Trainer's ``log_dir``.
-        **options: ``unpack``, ``forward``, ``target``, ``probe_size`` or ``strict``, as in :class:`Diagnostic`; or
-            ``reference``, a known solution, as in :class:`FrequencySpectrum`.
+        **options: ``unpack``, ``forward``, ``target``, ``probe``, ``probe_size`` or ``strict``, as in
+            :class:`Diagnostic`; or ``reference``, a known solution, as in :class:`FrequencySpectrum`. With a ``probe``,
+            the held-out spectrum still reads the validation data.
 
     Returns:
         A list of new callbacks, to which your own can be added.

@@ -1,11 +1,14 @@
 """``lfp fit``: train a preset or the user's own configuration, with the diagnostics."""
 
+import shlex
+
 from pytorch_lightning import Callback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lfp_lightning.cli.fit_settings import FitSettings
 from lfp_lightning.core.errors import UsageError
 from lfp_lightning.data import TableData
+from lfp_lightning.diagnosis import diagnose
 from lfp_lightning.runs import RunResult, train
 from lfp_lightning.runs.assembly import is_main_process
 
@@ -14,7 +17,9 @@ def main(argv: list[str]) -> int:
     settings = FitSettings(argv)
     if isinstance(settings.datamodule, TableData) and is_main_process():
         print(f"Data: {settings.datamodule}")
-    fit(settings, settings.preset or type(settings.model).__name__)
+    result = fit(settings, settings.preset or type(settings.model).__name__)
+    if result and (found := diagnose([*result.records.values()])) and found.diagnosis != "healthy":
+        print(f"To try changes on this run: lfp cure {shlex.quote(str(result.directory))}")
     return 0
 
 

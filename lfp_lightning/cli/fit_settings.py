@@ -17,7 +17,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 import lfp_lightning.data
 import lfp_lightning.models  # noqa: F401
 from lfp_lightning.callbacks import Diagnostic, FrequencySpectrum, LearningForecast, LFPPrediction, LyapunovExponents
-from lfp_lightning.callbacks.recommended import HeldOutSpectrum
+from lfp_lightning.callbacks.recommended import HeldOutSpectrum, for_a_verdict
 from lfp_lightning.cli.parse_errors import constructor_errors, one_line
 from lfp_lightning.cli.plugin_loading import make_plugins
 from lfp_lightning.core.errors import UsageError
@@ -87,7 +87,8 @@ class FitSettings(LightningCLI):
         parser.add_argument(
             "--forecast",
             type=LearningForecast | None,
-            help="--forecast LearningForecast turns it on, and --forecast.ARGUMENT sets an argument.",
+            help="On in every preset. --forecast LearningForecast turns it on, --forecast.ARGUMENT sets an argument, "
+            "and --forecast null turns it off.",
         )
         parser.add_argument(
             "--held_out",
@@ -164,6 +165,7 @@ class FitSettings(LightningCLI):
         taken = {callback.name for callback in others if isinstance(callback, Diagnostic)}
         ours = [self.config_init[key] for key in (*_DIAGNOSTICS, "forecast")]
         ours.append(self._held_out_spectrum())  # last, so that the other records keep their places
+        ours = [for_a_verdict(one) if isinstance(one, FrequencySpectrum) else one for one in ours]
         return [*(diagnostic for diagnostic in ours if diagnostic and diagnostic.name not in taken), *others]
 
     def _held_out_spectrum(self) -> Diagnostic | None:

@@ -49,6 +49,15 @@ def run(callbacks, steps=40, module=Fitting, val=lambda: wave(0.5), **settings):
     return fit(callbacks, module, wave, val, **settings)
 
 
+def test_it_takes_the_probe_that_the_warnings_ask_for():
+    x, y = (one[::2] for one in wave().dataset.tensors)
+    *watching, _ = callbacks = diagnostics(strict=True, probe=(x, y))
+    model = run(callbacks, 12)
+    sources = {one.name: one.context["probe_source"] for one in watching}
+    assert sources == {"spectrum": "given", "held_out": "val", "forecast": "given", "lyapunov": "given"}
+    assert watching[0].history[-1]["rmse"] == pytest.approx((model.net(x) - y).square().mean().sqrt().item())
+
+
 @pytest.mark.parametrize(("lr", "expected"), [(0.02, "healthy"), (0.0, "not_learning")])
 def test_it_prints_the_diagnosis_and_writes_the_report(lr, expected, capsys):
     *watching, closing = diagnostics(strict=True)

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -25,6 +26,9 @@ def test_the_demo_learns_the_low_frequency_first_when_its_forecast_says(capsys):
         assert row[0] in before
         assert (earliest, latest) == (steps[steps.index(reached) - 1], reached)
         assert 0.98 * earliest <= forecast <= 1.02 * latest
+    test_loss = json.loads(Path("demo/summary.json").read_text())["metrics"]["test/loss"]
+    rmse, said = f"{(2 * test_loss) ** 0.5:.3g}", " ".join(after.split())
+    assert f"held out (an RMSE of {rmse})." in said and f"the held-out RMSE is {rmse}, and should be" in said
     page = Path("demo/report.html").read_text(encoding="utf-8")
     assert f"came true: frequency 1 was due at step {rows[0][0]}, and was learned between steps {rows[0][1]} " in page
     assert 'data-key="forecast_and_outcome"' in page

@@ -17,6 +17,7 @@ from tests.data.class_folders import write_class_folders
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SMALL = "--preset synthetic --model.width 512 --data.n_train 47 --data.repeats 5 --trainer.accelerator cpu"
+SMALL += " --forecast null"  # Its kernels would take most of these runs' time.
 
 
 def fit(command, run_dir="run"):
@@ -37,8 +38,14 @@ def assert_same_run(one, other, rtol):
     pd.testing.assert_frame_equal(*tables, rtol=rtol, atol=rtol)
 
 
-def test_the_parity_preset_fits_its_points_and_does_worse_than_chance_on_the_rest():
-    metrics = fit("--preset parity --spectrum.every_n_epochs 40 --lfp null --lyapunov null")["metrics"]
+def test_the_parity_preset_fits_its_points_and_does_worse_than_chance_on_the_rest(capsys):
+    only = "--spectrum.every_n_epochs 40 --lfp null --lyapunov null --forecast.method extrapolation"
+    metrics = fit(f"--preset parity {only}")["metrics"]
+    printed = " ".join(capsys.readouterr().out.split())
+    # The loss is half the mean square.
+    rmse = f"{(2 * metrics['test/loss']) ** 0.5:.3g}"
+    assert f"(an RMSE of {rmse})" in printed and f"the held-out RMSE is {rmse} " in printed
+    assert printed.endswith("To try changes on this run: lfp cure run")
     assert metrics["train/accuracy"] == 1
     assert metrics["test/accuracy"] < 0.5
     # The chart tells the two kinds of point apart: only training points lie on their targets of ±1.
@@ -54,6 +61,13 @@ def test_the_image_preset_diagnoses_a_picture_of_the_users():
     found = json.loads(Path("run/summary.json").read_text())["diagnostics"]
     assert found["spectrum/diagnosis"] == "not_learning"
     assert found["held_out/final_psnr"] == pytest.approx(found["spectrum/final_psnr"], abs=3)
+
+
+def test_a_cause_is_proved_by_a_trial_as_under_diagnostics():
+    only = "--lfp null --lyapunov null --forecast null --spectrum.schedule [10,20,40]"
+    slow = "--model MLP --model.hidden [64] --model.lr 1e-6 --trainer.max_steps 80"
+    found = fit(f"--preset synthetic --data.frequencies [1] {slow} {only}")
+    assert "At a rate of 0.001, 40 steps from the first weights" in found["findings"][0]["text"]
 
 
 DATA = {
@@ -83,7 +97,7 @@ def test_every_model_trains_on_every_data_set_that_its_inputs_allow(model, data,
     summary = fit(command)
     assert (summary["status"], summary["steps"]) == ("finished", 1)
     assert ("test/accuracy" in summary["metrics"]) == (data != "sines")
-    names = ["spectrum", "lfp", "lyapunov", *["held_out"] * (data in ("sines", "cifar10"))]
+    names = ["spectrum", "lfp", "lyapunov", "forecast", "held_out"]
     assert {record.name: len(record.history) for record in load_records("run/readings.pt")} == dict.fromkeys(names, 2)
     loaded = getattr(models, model).load_from_checkpoint("run/checkpoints/last.ckpt")
     assert loaded.out_features == {"cifar10": 10, "table": 3}.get(data, 1)

@@ -17,7 +17,7 @@ def test_later_settings_override_earlier_ones():
     Path("mine.yaml").write_text("model: {init_args: {lr: 0.1, activation: tanh}}\nlyapunov: null\n")
     run = settings("--preset parity --config mine.yaml --model.lr 0.2 --data.in_features 8 --spectrum.probe_size 9")
     assert dict(run.model.hparams).items() >= {"lr": 0.2, "activation": "tanh", "in_features": 8}.items()
-    assert [callback.name for callback in run.callbacks()] == ["spectrum", "lfp"]
+    assert [callback.name for callback in run.callbacks()] == ["spectrum", "lfp", "forecast", "held_out"]
     assert run.callbacks()[0].options.probe_size == 9
 
 
@@ -41,7 +41,7 @@ def test_a_limit_of_the_users_replaces_the_presets(command, epochs, steps):
 
 def test_a_listed_callback_replaces_the_diagnostic_of_its_name():
     run = settings("--preset parity --trainer.callbacks+=LyapunovExponents --trainer.callbacks.k=3")
-    assert [(callback.name, getattr(callback, "k", None)) for callback in run.callbacks()][2:] == [("lyapunov", 3)]
+    assert [callback.k for callback in run.callbacks() if callback.name == "lyapunov"] == [3]
 
 
 def test_the_saved_settings_read_back_as_they_are():

@@ -19,7 +19,7 @@ from lfp_lightning.watching.errors import Axes, ProbeErrors, Start, has_coordina
 from lfp_lightning.watching.member import Member
 from lfp_lightning.watching.whole_domain import whole_domain
 
-_POINTS = 2048  # as many as a spectrum takes
+_POINTS = 2048  # at most; a forecast that samples its own training points takes no more than of those
 
 
 class HeldOut:

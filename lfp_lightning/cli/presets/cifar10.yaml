@@ -11,3 +11,7 @@ data:
 trainer:
   max_epochs: 10
 held_out: true
+forecast:
+  class_path: lfp_lightning.callbacks.LearningForecast
+  init_args:
+    budget: 0.05

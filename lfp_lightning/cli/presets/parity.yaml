@@ -11,3 +11,6 @@ data:
     repeats: 10
 trainer:
   max_epochs: 40
+held_out: true
+forecast:
+  class_path: lfp_lightning.callbacks.LearningForecast

@@ -20,3 +20,7 @@ lfp:
 lyapunov:
   init_args:
     schedule: log
+forecast:
+  class_path: lfp_lightning.callbacks.LearningForecast
+  init_args:
+    budget: 0.05

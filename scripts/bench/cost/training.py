@@ -120,7 +120,8 @@ def cifar10_epoch(device: str) -> list[Comparison]:
 
 def _lfp_fit(run_dir: Path, device: str, *arguments: str) -> None:
     where = [f"--run_dir={run_dir}", "--wandb=offline", f"--trainer.accelerator={device}", "--trainer.devices=1"]
-    if lfp(["fit", "--preset=synthetic", "--held_out=false", f"--model.width={SMALL_WIDTH}", *where, *arguments]):
+    three_callbacks = ["--preset=synthetic", "--held_out=false", "--forecast=null"]
+    if lfp(["fit", *three_callbacks, f"--model.width={SMALL_WIDTH}", *where, *arguments]):
         raise RuntimeError("lfp fit failed.")
 
 
