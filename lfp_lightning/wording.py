@@ -1,6 +1,7 @@
 """Numbers and lists as they read in a sentence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from lfp_lightning.record import Record
 
@@ -28,6 +29,42 @@ def percent(fraction: float) -> str:
     if fraction > 1e4:
         return "over 1,000,000%"
     return f"{number(100 * fraction, 3 if 0.99 < fraction < 1 else 2)}%"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A score as a reader knows it: its ``name``, and its value times ``scale`` as ``digits`` and a ``unit``.
+
+    >>> MEASURES["accuracy"](0.386), MEASURES["psnr"](9.04), MEASURES["rmse"](0.12345)
+    ('38.6%', '9.0 dB', '0.123')
+    """
+
+    name: str
+    digits: Callable[[float], str] = number
+    unit: str = ""
+    scale: float = 1.0
+
+    def __call__(self, value: float) -> str:
+        return self.digits(self.scale * value) + self.unit
+
+    def said(self, value: float) -> str:
+        """Such as "an accuracy of 38.6%"."""
+        return f"{'an' if self.name[0] in 'aR' else 'a'} {self.name} of {self(value)}"
+
+
+def _decimals(count: int) -> Callable[[float], str]:
+    return lambda value: f"{value:.{count}f}".replace("-", "−") if abs(value) < 1e3 else number(value)
+
+
+# By a reading's key. Every sentence, table and chart takes a score's digits from here.
+MEASURES = {
+    "psnr": Measure("PSNR", _decimals(1), " dB"),
+    "accuracy": Measure("accuracy", _decimals(1), "%", 100),
+    "overlap": Measure("Dice overlap", _decimals(3)),
+    "rmse": Measure("RMSE"),
+    "residual": Measure("RMS residual"),
+    "loss": Measure("loss"),
+}
 
 
 def when(before: int | None, at: int) -> str:

@@ -279,7 +279,8 @@ class FrequencySpectrum(Diagnostic):
         logged = {key: value for key, value in super().scalars(reading).items() if key not in _NOT_LOGGED}
         if "error" not in reading:
             return logged
-        logged |= by_frequency("error", self.context["labels"], reading["error"])
+        errors = wave_errors(cast(SpectrumReading, reading), self.context)
+        logged |= by_frequency("error", self.context["labels"], errors)
         if "band_error" not in reading:  # one from a release that had no bands
             return logged
         terms = self.context["terms"]

@@ -77,6 +77,7 @@ WRAPPED_SAMPLER = Private("dataset._sampler", "sample the data of a custom sampl
 FABRIC_LOADER = Private("_dataloader", "sample a loader that Fabric has wrapped", "lightning_fabric")
 LOGGER_PREFIX = Private("_prefix", "log to wandb under the logger's prefix", _PL)
 WANDB_ARGUMENTS = Private("_wandb_init", "put the trials of cures in the logger's project", _PL)
+WANDB_OFFLINE = Private("_offline", "keep the trials of cures offline with the logger", _PL)
 WANDB_LOG = Private("_log", "see how the user's own rows are numbered", "wandb")
 BATCH_VALUE = Private("_forward_cache", "see the loss that a metric logs", "torchmetrics")
 DEFAULT_STORE = Private("torch.distributed.distributed_c10d:_get_default_store", "reach the other ranks")

@@ -11,8 +11,6 @@ from lfp_lightning.callbacks.lightning.compatibility import class_names
 from lfp_lightning.core import internals
 from lfp_lightning.cures.result import Cured
 
-_IS_OFFLINE = internals.Private("_offline", "keep the trials of cures offline with the logger", "pytorch_lightning")
-
 
 def log_to_wandb(result: Cured, logger: object) -> None:
     """Log one run for each row, if the user has wandb. A failure only warns, since the model must still reach them."""
@@ -33,7 +31,7 @@ def _settings(logger: object) -> dict[str, Any] | None:
     for one in logger if isinstance(logger, list | tuple) else [logger]:
         if "WandbLogger" in class_names(one):
             given = internals.WANDB_ARGUMENTS.of(one)  # Its public `experiment` would start the user's run.
-            mode = given.get("mode") or ("offline" if _IS_OFFLINE.of(one) else None)
+            mode = given.get("mode") or ("offline" if internals.WANDB_OFFLINE.of(one) else None)
             return {key: given.get(key) for key in ("project", "entity", "dir")} | {"mode": mode}
     return None
 

@@ -78,9 +78,9 @@ _SIGNS: tuple[tuple[Any, Callable[[Any], Finding | None]], ...] = (
     (Evidence, generalisation.healthy),
     (Case, loss.classes_as_values),
     (Case, gradient.frozen),
+    (Evidence, progress.misses_a_cycle),  # A narrow layer may be one branch of several, and lose no single cycle.
     (Case, network.too_small),
     (Evidence, progress.too_smooth),
-    (Evidence, progress.misses_a_cycle),
     (Evidence, optimisation.ignores_input),
     (Evidence, progress.still_learning),
     (Losses, losses.still_learning),

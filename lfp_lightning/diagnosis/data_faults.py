@@ -111,9 +111,11 @@ def data_shift(case: Case) -> Finding | None:
             "patterns that no training input has."
         )
         return proved("data_shift", text, "Train on inputs of that kind too.", in_code("the training data"))
-    if has_gap and "classes" in own and "classes" in theirs and _has_many_labels(own["classes"], theirs["classes"]):
+    if "classes" in own and "classes" in theirs and _has_many_labels(own["classes"], theirs["classes"]):
         seen = torch.cat([own["classes"], torch.zeros_like(theirs["classes"])])[: len(theirs["classes"])]
-        if (unseen := float(theirs["classes"][seen == 0].sum() / theirs["classes"].sum())) > POOR / 2:
+        unseen = float(theirs["classes"][seen == 0].sum() / theirs["classes"].sum())
+        # A sample may miss rare classes, so that takes a gap to bear it out, unless they make up most of the other.
+        if unseen > (POOR / 2 if has_gap else 0.5):
             text = f"{percent(unseen)} of the held-out examples are of classes that the training data lacks."
             return proved("data_shift", text, "Shuffle the data before it is split.", in_code("the split"))
     return None

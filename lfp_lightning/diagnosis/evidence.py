@@ -15,7 +15,7 @@ from lfp_lightning.forecasting.curves import Curves, log_of
 from lfp_lightning.forecasting.outlook import extrapolated_outlook
 from lfp_lightning.history import as_array, column
 from lfp_lightning.measure.spectra.units import Unit
-from lfp_lightning.wording import number, percent
+from lfp_lightning.wording import MEASURES, Measure, percent
 
 _LEAST_EXPLAINED, _CLEAR_FALL = 0.5, 0.1  # shares of the loss
 _RELAPSE = 2.0  # the present error over the best
@@ -80,9 +80,12 @@ class Side:
         """The error of plain interpolation from the training points, for a network on coordinates."""
         return self.term["interpolation_error"]
 
-    @property
-    def _has_psnr(self) -> bool:
-        return bool(self.term["peak"] and curve_of(self.record, lambda r: r["psnr"]))
+    @cached_property
+    def score(self) -> tuple[Measure, Curve] | None:
+        """What its users quote in place of an error, if anything."""
+        psnr = curve_of(self.record, lambda r: r["psnr"])
+        curves = {"overlap": self.overlap, "accuracy": self.accuracy, "psnr": psnr}
+        return next(((MEASURES[key], curve) for key, curve in curves.items() if curve), None)
 
     @property
     def reference(self) -> Curve | None:
@@ -100,22 +103,19 @@ class Side:
 
     def figure(self, step: float = math.inf, error: float | None = None) -> str:
         """The score at ``step``, or that of interpolation with this ``error``: an accuracy, a PSNR or an error."""
-        if error is None and (accuracy := self.overlap or self.accuracy):
-            return percent(accuracy.at(step))
-        if error is None and (psnr := curve_of(self.record, lambda r: r["psnr"])):
-            return f"{number(psnr.at(step))} dB"
-        if error and self._has_psnr:  # An earlier release stored no PSNR of interpolation.
+        if error is None and (score := self.score):
+            return score[0](score[1].at(step))
+        if error and self.score and self.score[0] is MEASURES["psnr"]:
+            # An earlier release stored no PSNR of interpolation.
             from_error = 20 * math.log10(self.term["peak"] / (error * self.term["spread"]))
-            return f"{number(self.term.get('interpolation_psnr', from_error))} dB"
+            return MEASURES["psnr"](self.term.get("interpolation_psnr", from_error))
         return percent(self.error.at(step) if error is None else error)
 
     def said(self, step: float = math.inf) -> str:
         """The :meth:`figure` at ``step``, with what it is."""
         if self.term["constant_target"]:
             return f"a residual at {self.figure(step)} of its first size"
-        kind = "an accuracy" if self.accuracy else "a PSNR" if self._has_psnr else "an error"
-        kind = "a Dice overlap" if self.overlap else kind
-        return f"{kind} of {self.figure(step)}"
+        return self.score[0].said(self.score[1].at(step)) if self.score else f"an error of {self.figure(step)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,5 +233,15 @@ class Evidence(Case):
         if reference := (self.held_out or self.train).reference:
             return f"an error of {percent(reference.values[-1])} against the reference"
         if self.held_out is None:
-            return self.train.said() + {"train": " on the training data", "val": " held out"}.get(self.train.source, "")
-        return f"{self.train.said()} on the training data and {self.held_out.figure()} held out"
+            where = {"train": " on the training data", "val": " held out"}.get(self.train.source, "")
+            return f"{self.train.said()}{where}{self.in_units()}"
+        return f"{self.train.said()} on the training data and {self.held_out.figure()} held out{self.in_units()}"
+
+    def in_units(self) -> str:
+        """Such as " (an RMSE of 0.27)": the last relative error in the target's own unit, as the forecast gives it."""
+        record = self.held_out_record if self.held_out else self.record
+        if record is None or self.train.score or self.train.of_all_terms:
+            return ""
+        measure = MEASURES["residual" if self.train.term["constant_target"] else "rmse"]
+        size = curve_of(record, lambda r: r["rmse"])
+        return f" ({measure.said(size.values[-1])})" if size else ""

@@ -15,7 +15,7 @@ _SCALE = Setting(name="the network's frequency scale (ω₀, σ or the first lay
 _FITTED = 0.5  # the training error over the held-out one, below which the two have parted
 # The held-out error over that of interpolation: as good as the points allow, and clearly worse.
 _AS_GOOD, _WORSE = 1.25, 1.3
-# The held-out error over its best, where that was poor and where it was good.
+# The held-out error over its best, where that was above the threshold and where it was within it.
 _RISE, _RISE_FROM_GOOD, _LEAST_RISE = 1.06, 1.25, 0.02
 _MEMORISED = 0.7  # a held-out error
 _ACCURACY_GAP, _ALL_RIGHT = 0.25, 0.99
@@ -97,14 +97,15 @@ def overfitting(evidence: Evidence) -> Finding | None:
     if held_out is None:
         return None
     error = held_out.error
-    rise = _RISE_FROM_GOOD if error.best <= _good_enough(evidence, held_out) else _RISE
+    rise = _RISE_FROM_GOOD if error.best <= evidence.threshold else _RISE
     rose = error.now > max(rise * error.best, error.best + _LEAST_RISE)
     fitted_further = train.error.now < train.error.smoothed[train.error.steps <= error.best_step].min(initial=math.inf)
     if rose and fitted_further and error.best < 0.9 * min(error.start, 1) and not _more_accurate(held_out):
         step = rounded(error.best_step)
         text = (
             f"The network is overfitting: its held-out score was best near step {step:,}, with "
-            f"{held_out.said(error.best_step)}, and has worsened to {held_out.figure()} while training improved."
+            f"{held_out.said(error.best_step)}, and has worsened to {held_out.figure()}{evidence.in_units()} while "
+            "training improved."
         )
         return stop_early(evidence, text, step, f", as EarlyStopping on {held_out.record.name}/total_error would")
     gap = train.accuracy.values[-1] - held_out.accuracy.values[-1] if train.accuracy and held_out.accuracy else 0

@@ -16,7 +16,7 @@ def _named(weights: Weights) -> str:
     if weights["share"] == 1:
         return "any of the weights"
     names = [name for name in weights["names"] if name]
-    return f"{percent(weights['share'])} of the weights" + (f", such as {either(names, 'and')}" if names else "")
+    return f"{percent(weights['share'])} of the weight tensors" + (f", such as {either(names, 'and')}" if names else "")
 
 
 def cut_graph(case: Case) -> Finding | None:
@@ -128,10 +128,8 @@ def idle_units(case: Case) -> Finding | None:
     if worst is None or worst["idle"] < 0.9:
         return None
     name, is_dead = worst["activation"], worst["activation"] == "relu"
-    state = "dead: no input turns them on" if is_dead else "saturated"
-    text = (
-        f"Little gradient passes the {name} after {worst['layer']}: {percent(worst['idle'])} of its units are {state}."
-    )
+    state = "units are dead: no input turns them on" if is_dead else "values are saturated"
+    text = f"Little gradient passes the {name} after {worst['layer']}: {percent(worst['idle'])} of its {state}."
     advised = "leaky_relu" if is_dead else "relu"
     advice = f"Replace that {name} with {advised}, or start {worst['layer']} with smaller weights."
     found = proved("no_gradient", text, advice, in_code("the activation", name, advised))

@@ -12,6 +12,7 @@ _OUT_OF_REACH = 0.1  # an error that no weights can get below
 _NARROW = 4.0  # a range of logits within which no class can be told surely from the others
 _MOST_CLASSES = 30
 _SETTLED, _SAFE_RATE = 3, 0.02  # readings, and a rate at which Adam's bounded steps cannot overflow
+_GUARD = "Keep what the loss takes the logarithm or the root of, or divides by, away from zero and below."
 
 
 def _function(meeting: Meeting) -> str:
@@ -146,7 +147,7 @@ def singular_loss(case: Case) -> Finding | None:
         return suspected(found, "unstable", unless=loss and loss.values[-1] < loss.start / 2)
     if not math.isfinite(flow["loss"]):
         text = "The loss is NaN or infinite before the first step, although the data is finite."
-        advice = "Keep what the loss takes the logarithm or the root of, or divides by, away from zero and below."
+        advice = f"{_GUARD} Check too that no term is the mean of an empty selection."
         return proved("singular_loss", text, advice, in_code("the loss"))
     if operation := flow["not_finite"]:
         text = f"The loss is finite before the first step, but the gradient of its {operation} is not."
@@ -166,8 +167,7 @@ def sudden_nan(case: Case) -> Finding | None:
         f"The loss probably has a singular point: it fell from {number(loss.start)} to {number(loss.values[-1])} at a "
         f"moderate rate, and by step {case.record.divergences()[0]:,} the network's values were NaN or infinite."
     )
-    advice = "Keep what the loss takes the logarithm or the root of, or divides by, away from zero and below."
-    return suspected(proved("singular_loss", text, advice, in_code("the loss")), "unstable", "bad_inputs")
+    return suspected(proved("singular_loss", text, _GUARD, in_code("the loss")), "unstable", "bad_inputs")
 
 
 def classes_as_values(case: Case) -> Finding | None:

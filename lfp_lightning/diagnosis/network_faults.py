@@ -103,7 +103,8 @@ def dropout_in_eval(case: Case) -> Finding | None:
 def trained_in_eval(case: Case) -> Finding | None:
     if not (layers := case.end.get("in_eval")) or not case.does_badly:
         return None
-    text = f"The network trains in eval mode, so {either(layers[:3], 'and')} neither drop nor normalise."
+    names = either(layers[:3], "and")
+    text = f"The network trains in eval mode, which turns off the dropout or batch statistics of {names}."
     found = proved("wrong_mode", text, "Call train() on it before training.", in_code("the mode", "eval", "train"))
     return suspected(found, "still_learning", "overfitting")
 

@@ -239,6 +239,9 @@ def unexplained(evidence: Evidence) -> Finding:
     if evidence.held_out is None and side.source != "train":
         text = f"The network has {evidence.scores()}, and those points alone do not show why."
         return undecided(text, "Add FrequencySpectrum(), to read the training data too.")
+    if evidence.held_out is None and evidence.held_out_record and evidence.held_out_record.history:
+        text = f"The network has {evidence.scores()}, but no error could be read on its held-out data."
+        return undecided(text, "Hold out examples whose targets vary, with every class among them.")
     if evidence.held_out is None:
         text = f"The network has {evidence.scores()}, but only held-out data can show whether that carries over."
         return undecided(text, NEEDS_HELD_OUT)

@@ -8,7 +8,7 @@ from lfp_lightning.core.errors import UsageError
 
 Link = Literal["identity", "sigmoid", "softmax"]
 
-OBSERVE_HINT = "Add lfp_lightning.observe(prediction, target, inputs=x) to training_step, where it has no other effect."
+OBSERVE_HINT = "Add lfp_lightning.observe(prediction, target, inputs=x) to the step, where it has no other effect."
 
 
 class Declaration(NamedTuple):

@@ -16,7 +16,7 @@ from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Level, Mark, Series
 from lfp_lightning.report.views import bands, parts
-from lfp_lightning.wording import number, percent
+from lfp_lightning.wording import MEASURES, number, percent
 
 _SPLITS = {"train": ("Training", style.SERIES[0]), "val": ("Held out", style.SERIES[1])}
 _NAMED_UP_TO = 16  # layers whose names fit under an axis
@@ -40,9 +40,9 @@ class _Measure(NamedTuple):
 
 _MEASURES = (
     _Measure("reference_error", "The error against the reference", parts.percent_axis("Error"), percent, 100),
-    _Measure("overlap", "The Dice overlap", Axis("Dice overlap (%)", limits=(-3, 103)), percent, 100),
-    _Measure("accuracy", "The accuracy", Axis("Accuracy (%)", limits=(-3, 103)), percent, 100),
-    _Measure("psnr", "The PSNR", Axis("PSNR (dB)"), lambda value: f"{number(value)} dB"),
+    _Measure("overlap", "The Dice overlap", Axis("Dice overlap", limits=(-0.03, 1.03)), MEASURES["overlap"]),
+    _Measure("accuracy", "The accuracy", Axis("Accuracy (%)", limits=(-3, 103)), MEASURES["accuracy"], 100),
+    _Measure("psnr", "The PSNR", Axis("PSNR (dB)"), MEASURES["psnr"]),
     _Measure("total_error", "The error", parts.percent_axis("Relative error"), percent, 100),
     _Measure("loss", "The loss", Axis("Loss"), number),
 )

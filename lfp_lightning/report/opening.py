@@ -65,7 +65,9 @@ class Opening:
 
     def _outlook(self) -> str:
         if self.forecast:
-            return self.forecast.text
+            is_advised = self.diagnosis is not None and self.diagnosis.value == "still_learning"
+            doubts = is_advised and self.forecast.value in ("no_gain", "harms")
+            return self.forecast.text + " That does not bear out the advice to train on." * doubts
         if self._has_diverged:
             return "More training brings nothing after a divergence."
         if any(record.kind == "forecast" for record in self._run.records):

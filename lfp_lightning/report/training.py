@@ -12,9 +12,10 @@ from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Mark, Series
 from lfp_lightning.report.run import Run, names_accuracy, split_of
-from lfp_lightning.report.views.parts import Quantity, percent_mark, shown
-from lfp_lightning.wording import capitalised, listed, number, percent
+from lfp_lightning.report.views.parts import Quantity, score_mark, shown
+from lfp_lightning.wording import MEASURES, capitalised, listed, number
 
+_ACCURACY = MEASURES["accuracy"]
 _TIED_ACCURACY = 0.01
 
 
@@ -80,11 +81,10 @@ def findings(run: Run) -> Iterator[Finding]:
             finding, "loss", *(Mark(number(losses[name]), step, losses[name]) for name, step in _ends(run, losses))
         )
     if accuracies := _accuracies(run):
-        text = listed([f"{_in_words(name)} {percent(value)}" for name, value in accuracies.items()])
+        text = listed([f"{_in_words(name)} {_ACCURACY(value)}" for name, value in accuracies.items()])
         finding = Finding("accuracy", f"Last logged: {text}.", [*accuracies.values()][-1])
-        yield shown(
-            finding, "accuracy", *(percent_mark(step, accuracies[name]) for name, step in _ends(run, accuracies))
-        )
+        marks = (score_mark(_ACCURACY, step, accuracies[name]) for name, step in _ends(run, accuracies))
+        yield shown(finding, "accuracy", *marks)
 
 
 def _ends(run: Run, names: Iterable[str]) -> list[tuple[str, int]]:
@@ -97,7 +97,7 @@ def scores(run: Run) -> Iterator[Score]:
         label, held_out = _label(name), split_of(name) in (1, 2)
         if names_accuracy(name):
             cost = -value - _TIED_ACCURACY / 2, -value + _TIED_ACCURACY / 2
-            yield Quantity(label, percent(value), cost, held_out, value=value)
+            yield Quantity(label, _ACCURACY(value), cost, held_out, value=value)
         else:
             yield Quantity(label, number(value), about(value), held_out, value=value)
 

@@ -76,6 +76,10 @@ AT_ONCE = {
         "data_shift",
         lambda: classifier(data=changed(classes(), val=lambda x, y: (x + 100, y)), steps=1),
     ),
+    "100% of the held-out examples are of classes that the training data lacks": (
+        "data_shift",
+        lambda: classifier(data=changed(classes(), lambda x, y: (x, y % 2), lambda x, y: (x, 0 * y + 2)), steps=1),
+    ),
     'so the term "equation" has no gradient': ("no_gradient", lambda: poisson("relu")),
     "taken without create_graph": ("no_gradient", lambda: poisson(residual=without_a_graph)),
     "does not hold any of the weights": ("no_gradient", lambda: classifier(module=OfAnotherNetwork, steps=1)),
@@ -133,7 +137,7 @@ def saturating(model, x, y):
 AT_THE_END = {
     "after each of the 4 updates": ("stale_gradients", lambda: classifier(module=NeverCleared, steps=12)),
     "No weight has changed in 12 steps": ("no_update", lambda: classifier(module=NeverStepped, steps=12)),
-    "does not reach 50% of the weights": (
+    "does not reach 50% of the weight tensors": (
         "no_gradient",
         lambda: classifier(net=mlp(4, 1, Apply(torch.Tensor.detach), 3), steps=12),
     ),
@@ -250,6 +254,35 @@ def test_gradients_that_gather_between_updates_are_not_stale():
         return run
 
     assert "stale_gradients" not in [one.diagnosis for one in examined(make)[0]]
+
+
+def test_a_shift_gives_each_split_its_own_mean():
+    (found, *_), _ = examined(lambda: classifier(data=changed(classes(), val=lambda x, y: (x + 100, y)), steps=1))
+    there, here = re.search(r"are (\S+) ± \S+ there, and (\S+) ±", found.text.replace("−", "-")).groups()
+    assert (float(there), float(here)) == pytest.approx((100, 0), abs=0.5)
+
+
+def test_training_targets_that_are_out_of_step_are_not_blamed_on_the_held_out_ones():
+    (found, *_), _ = examined(lambda: regression(data=changed(amounts(), lambda x, y: (x, y.flip(0)))))
+    assert found.text.startswith("The training targets are out of step") and "the training inputs" in found.advice
+
+
+def test_a_bottlenecks_floor_is_that_of_the_singular_values():
+    runs = []
+    make = AT_THE_END["net.0.weight has 1 units"][1]
+    (found, *_), _ = examined(lambda: runs.append(make()) or runs[0])
+    y = runs[0].train.dataset.tensors[1].double()
+    power = torch.linalg.svdvals(y - y.mean(0)).square()
+    assert f"under {float(power[1:].sum() / (y - y.mean()).square().sum()) ** 0.5:.0%}," in found.text
+
+
+def test_a_fading_gradient_is_told_by_the_ratio_of_the_two_layers_norms():
+    make = SUSPECTED["The gradient fades through the 7 layers"][1]
+    torch.manual_seed(0)
+    net, (x, y) = (run := make()).module.net, run.train.dataset.tensors
+    first, last = torch.autograd.grad(F.mse_loss(net(x), y), [net[0].weight, net[-1].weight])
+    said = re.search(r"is ([\d,]+) times smaller", examined(make, tries=False)[0][0].text)[1]
+    assert float(said.replace(",", "")) == pytest.approx(float(last.norm() / first.norm()), rel=0.05)
 
 
 def test_the_least_error_that_a_last_activation_allows_is_its_closed_form():

@@ -115,7 +115,10 @@ def test_a_network_that_trains_in_eval_mode_is_told_which_layers_that_changes():
 
     found, run = verdict(make)
     assert (found.diagnosis, found.certainty) == ("wrong_mode", "suspected"), found.text
-    assert run.module.net[2].num_batches_tracked == 0 and re.findall(r"\bnet\b[.\d]*", found.text) == ["net.2", "net.4"]
+    assert run.module.net[2].num_batches_tracked == 0 and re.findall(r"\bnet\b(?:\.\d)*", found.text) == [
+        "net.2",
+        "net.4",
+    ]
     assert found.change == Change("code", "the mode", "eval", "train")
 
 

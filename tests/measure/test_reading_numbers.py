@@ -34,7 +34,7 @@ def test_the_diagnosis_and_the_spectrum_quote_the_pictures_psnr(contrasts):
     history = [{"step": step, "epoch": 0} | errors(picture + offset) for step, offset in ((0, 0.5), (5, 0.01))]
     record = Record("spectrum", "spectrum", history, {"probe_source": "train", "terms": [errors.context]})
     diagnosis, resolved, *_ = findings([record])
-    assert "a PSNR of 40 dB" in diagnosis.text and "a PSNR of 40 dB" in resolved.text
+    assert "a PSNR of 40.0 dB" in diagnosis.text and "a PSNR of 40.0 dB" in resolved.text
 
 
 @pytest.mark.parametrize("threshold", [0.1, 0.3])

@@ -66,6 +66,8 @@ def test_the_report_calls_the_wave_learned_but_not_the_tilt(output, learned):
     trainer.fit(MLP(1, hidden=[]), DataLoader(TensorDataset(LINE, slow(LINE)), 256))
     assert spectrum.history[-1]["error"].item() < 0.1
     assert summary([spectrum.record])["spectrum/learned"] == learned
+    (logged,) = (value for key, value in spectrum.scalars(spectrum.history[-1]).items() if key.startswith("error_"))
+    assert (logged < 0.1) == learned
 
 
 def test_a_wave_is_learned_although_its_neighbour_in_the_band_is_missing():

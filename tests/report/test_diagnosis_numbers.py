@@ -30,7 +30,7 @@ def test_the_errors_are_those_of_the_last_readings():
     assert "an error of 3% on the training data and 7% held out." in found.text
 
 
-@pytest.mark.parametrize(("peak", "told"), [(1.0, (40, 24.1, 34)), (2.0, (46, 30.1, 40))])
+@pytest.mark.parametrize(("peak", "told"), [(1.0, (40.0, 24.1, 34.0)), (2.0, (46.0, 30.1, 40.0))])
 def test_a_pictures_errors_are_told_as_psnr(peak, told):
     def picture(errors, source):  # Of a spread of 0.25, an error of 4% is a root mean square of 0.01.
         psnr = {"psnr": [20 * math.log10(peak / (error / 4)) for error in errors]}
@@ -68,7 +68,7 @@ def test_a_classifier_has_memorised_only_if_its_training_accuracy_is_far_ahead(t
     ]
     found = diagnosis(*records)
     assert (found.diagnosis == "overfitting") == overfitting
-    assert f"an accuracy of {training:.0%} on the training data and {held_out:.0%} held out" in found.text
+    assert f"an accuracy of {training:.1%} on the training data and {held_out:.1%} held out" in found.text
     assert advised(*records) == ({"data_factor": 4} if overfitting else {})
 
 
@@ -175,6 +175,38 @@ def test_a_missed_cycle_is_named_by_its_periods():
     )
     assert "misses a strong cycle at periods of 4 to 8 steps by 90%." in diagnosis(record).text
     assert advised(record) == {"scale_factor": 4}
+
+
+def test_a_missed_cycle_comes_before_a_narrow_layer_which_may_be_one_branch_of_several():
+    def verdict(bands):
+        series = {"axes": (1,), "unit": {"kind": "period", "length": 48.0}}
+        record = spectrum(settling(0.6), bands=bands, band_shares=torch.tensor([0.4, 0.05, 0.5, 0.05]), **series)
+        layers = [{"name": f"layer {n}", "gain": 1.0, "outputs": n, "is_constant": False} for n in (2, 48)]
+        plain = {"error": 0.1, "linear": 0.1, "constant": 1.0, "within": 0.1, "bands": torch.full((4,), 0.1)}
+        record.context["examination"] = {"settings": {"layers": layers}, "end": {"step": 1000, "baseline": plain}}
+        return diagnosis(record).diagnosis
+
+    assert (verdict([0.05, 0.1, 0.9, 0.2]), verdict([0.6] * 4)) == ("too_smooth", "too_small")
+
+
+def test_a_run_that_has_worsened_is_not_healthy_for_being_near_interpolation():
+    photograph = {"coordinates": True, "interpolation_error": 0.5}
+    training, held_out = [1, 0.8, 0.6, 0.5, 0.4, 0.3, 0.2, 0.15], [1, 0.8, 0.6, 0.48, 0.48, 0.48, 0.54, 0.59]
+    assert diagnosis(*both(training, held_out, **photograph)).diagnosis == "overfitting"
+
+
+def test_held_out_data_with_no_error_to_read_is_not_asked_for_again():
+    found = diagnosis(*both(settling(0.3), [math.nan] * 8))
+    assert "no error could be read on its held-out data" in found.text and "targets vary" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("key", "told"), [("accuracy", "an accuracy of 38.6%"), ("overlap", "a Dice overlap of 0.386")]
+)
+def test_a_classifiers_first_finding_is_its_score(key, told):
+    found = findings([spectrum(settling(0.5), "val", columns={"accuracy": [0.9] * 8, key: [0.1] * 7 + [0.3861]})])
+    assert (found[1].text, found[1].value) == (f"At step 1,000 it has {told} on held-out data.", 0.3861)
+    assert told in found[0].text
 
 
 def test_still_learning_gives_the_held_out_fall_and_steps_that_add_up():

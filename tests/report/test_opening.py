@@ -94,3 +94,12 @@ def test_a_notebook_shows_markup_and_dollars_as_text():
 def test_a_verdict_without_readings_says_what_to_give(given):
     with pytest.raises(UsageError, match=r"trainer\.callbacks after fit"):
         verdict(given)
+
+
+@pytest.mark.parametrize(("outlook", "doubts"), [("helps", False), ("no_gain", True), ("harms", True)])
+def test_the_third_line_says_where_it_contradicts_the_advice_to_train_on(outlook, doubts):
+    found = [Finding("diagnosis", "It is still learning.", "still_learning"), Finding("going_on", "So so.", outlook)]
+    lines = verdict(
+        [Record("mine", history=[{"step": 0}], context={"findings": [*map(dataclasses.asdict, found)]})]
+    ).lines
+    assert lines["Forecast"] == "So so." + " That does not bear out the advice to train on." * doubts

@@ -57,7 +57,7 @@ def test_each_finding_comes_with_its_data_and_its_advice():
 def test_held_out_figures_decide_and_each_run_is_credited_with_its_lead():
     text = words(scored("big", train_loss=0.01, val_acc=0.6), scored("small", train_loss=0.2, val_acc=0.9))
     assert "small is the better run on held-out data." in text
-    assert "small leads in validation accuracy (90%, against 60%)." in text
+    assert "small leads in validation accuracy (90.0%, against 60.0%)." in text
     assert "big leads in training loss (0.01, against 0.2)." in text
 
 
@@ -103,7 +103,7 @@ def test_the_table_writes_numbers_as_the_text_does_and_calls_no_healthy_network_
 
 
 def test_an_accuracy_in_percent_is_not_scaled_again():
-    assert "validation accuracy 85%" in words(scored("run", val_acc=85.0))
+    assert "validation accuracy 85.0%" in words(scored("run", val_acc=85.0))
 
 
 @pytest.mark.parametrize(

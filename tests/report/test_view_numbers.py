@@ -164,7 +164,7 @@ def test_a_comparison_quotes_the_leader_and_the_runner_up():
     ]
     text = words(*runs)
     assert "b is the best run on held-out data." in text
-    assert "b leads in PSNR on held-out data (31.3 dB, against 25 dB)." in text
+    assert "b leads in PSNR on held-out data (31.3 dB, against 25.0 dB)." in text
     assert "a leads in resolved on held-out data (up to frequency 8, against up to frequency 4)." in text
 
 
@@ -172,7 +172,7 @@ def test_a_comparison_quotes_the_leader_and_the_runner_up():
     ("key", "one", "other", "lead"),
     [
         ("psnr", 30.3, 30.0, None),
-        ("psnr", 30.5, 30.0, "(30.5 dB, against 30 dB)"),
+        ("psnr", 30.5, 30.0, "(30.5 dB, against 30.0 dB)"),
         ("total_error", 0.2, 0.208, None),
         ("total_error", 0.2, 0.22, "(20%, against 22%)"),
     ],

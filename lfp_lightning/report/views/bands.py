@@ -4,18 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle, groupby, product
+from operator import itemgetter
 
 import numpy as np
 
 from lfp_lightning.finding import Finding, Score
-from lfp_lightning.history import as_array, column, peak_key
+from lfp_lightning.history import Column, as_array, column, peak_key
 from lfp_lightning.measure.spectra.units import Unit
 from lfp_lightning.record import Record, SpectrumReading
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis
 from lfp_lightning.report.chart import Chart, Level, Mark, Series, Stroke
 from lfp_lightning.report.views import parts
-from lfp_lightning.wording import capitalised, listed, number, on_probe, percent
+from lfp_lightning.wording import MEASURES, Measure, capitalised, listed, number, on_probe, percent
 
 Spectra = Record[SpectrumReading]
 _NOTICEABLE = 0.01  # a band's residual over the whole target; a smaller one is not worth a mention
@@ -83,6 +84,14 @@ def charts(record: Spectra) -> Iterator[Chart]:
         series = Series("PSNR", psnr.steps, psnr.values, style.NETWORK, compared=f"PSNR{on_probe(record)}")
         caption = "The peak signal-to-noise ratio. Every 6 dB halves the error."
         yield Chart("picture_quality", "Quality of the picture", caption, steps, Axis("PSNR (dB)"), [series])
+    if score := _classifiers_score(record):
+        _, measure, found = score
+        label = capitalised(measure.name)
+        series = Series(
+            label, found.steps, measure.scale * found.values, style.NETWORK, compared=f"{label}{on_probe(record)}"
+        )
+        axis = Axis(label + f" ({measure.unit})" * bool(measure.unit))
+        yield Chart("score", f"The {measure.name}", "On the same points at every reading.", steps, axis, [series])
     terms, sizes = record.context["terms"], column(record, lambda r: r["term_sizes"])
     if len(terms) > 1 and sizes:
         yield Chart(
@@ -96,6 +105,12 @@ def charts(record: Spectra) -> Iterator[Chart]:
                 for term, size, color in zip(terms, sizes.values.T, style.SERIES, strict=False)
             ],
         )
+
+
+def _classifiers_score(record: Spectra) -> tuple[str, Measure, Column] | None:
+    """Its key, wording and course. A segmentation's accuracy is mostly that on its background, so there the overlap."""
+    scores = ((key, MEASURES[key], column(record, itemgetter(key))) for key in ("overlap", "accuracy"))
+    return next((score for score in scores if score[2]), None)
 
 
 def _parts_of_the_error(record: Spectra) -> Iterator[Chart]:
@@ -145,6 +160,11 @@ def findings(record: Spectra) -> Iterator[Finding]:
     last = next((reading for reading in reversed(record.history) if "total_error" in reading), None)
     if last is None or (unit := unit_of(record)) is None:
         return
+    if score := _classifiers_score(record):
+        key, measure, found = score
+        step, value = int(found.steps[-1]), float(found.values[-1])
+        finding = Finding(f"final_{key}", f"At step {step:,} it has {measure.said(value)}{on_probe(record)}.", value)
+        yield parts.shown(finding, "score", parts.score_mark(measure, step, value))
     yield from _resolved(record, last, unit)
     total, threshold = last["total_error"], record.context.get("threshold", 0.1)
     if last["step"] and last["trend_error"] > max(total / 2**0.5, threshold / 2):
@@ -186,7 +206,7 @@ def _resolved(record: Spectra, last: SpectrumReading, unit: Unit) -> Iterator[Fi
         missing = np.flatnonzero((errors > threshold) & (sizes > _NOTICEABLE))
         extent = "in every band" if not (errors > threshold).any() else unit.up_to(reach)
         claim = f"{subject} {goal} {extent}" if reach else f"not even the slowest band has come {goal}"
-        psnr = f", with a PSNR of {number(last['psnr'])} dB" if "psnr" in last else ""
+        psnr = f", with a PSNR of {MEASURES['psnr'](last['psnr'])}" if "psnr" in last else ""
         text = f"At step {last['step']:,}{on_probe(record)}, {claim}{psnr}."
         if missing.size:
             text += f" Errors that remain: {listed([f'{percent(errors[b])} at {labels[b]}' for b in missing])}."
@@ -201,7 +221,7 @@ def scores(record: Spectra) -> Iterator[Score]:
     data, held_out = on_probe(record), record.context.get("probe_source") in ("val", "train+val")
     if "psnr" in last:
         psnr = last["psnr"]
-        yield parts.Quantity(f"PSNR{data}", f"{number(psnr)} dB", (-psnr - 0.2, -psnr + 0.2), held_out, value=psnr)
+        yield parts.Quantity(f"PSNR{data}", MEASURES["psnr"](psnr), (-psnr - 0.2, -psnr + 0.2), held_out, value=psnr)
     elif math.isfinite(last["total_error"]) and not record.context["terms"][0]["constant_target"]:
         yield parts.error_score(f"Total error{data}", last["total_error"], held_out)
     if np.isfinite(as_array(last["band_error"])).any():

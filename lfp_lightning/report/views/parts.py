@@ -13,7 +13,7 @@ from lfp_lightning.record import R, Record
 from lfp_lightning.report import style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Heatmap, Mark, Series
-from lfp_lightning.wording import capitalised, in_words, on_probe, percent
+from lfp_lightning.wording import Measure, capitalised, in_words, on_probe, percent
 
 _HEATMAP_COLUMNS = 120
 _HEATMAP_ROWS = 96
@@ -59,6 +59,10 @@ def plain(finding: Finding) -> Finding:
 
 def percent_mark(step: float, fraction: float, since: float | None = None) -> Mark:
     return Mark(percent(fraction), step, 100 * fraction, since)
+
+
+def score_mark(measure: Measure, step: float, value: float) -> Mark:
+    return Mark(measure(value), step, measure.scale * value)
 
 
 def error_score(label: str, error: float, held_out: bool) -> Quantity:

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from lfp_lightning.finding import Finding
 from lfp_lightning.forecasting.going_on import expected_at, horizon
 from lfp_lightning.record import ForecastReading
-from lfp_lightning.report.chart import Mark
 from lfp_lightning.report.views.forecast.findings import about
 from lfp_lightning.report.views.forecast.readings import (
     Forecasts,
@@ -16,34 +14,10 @@ from lfp_lightning.report.views.forecast.readings import (
     issued,
     with_held_out,
 )
-from lfp_lightning.report.views.parts import shown
-from lfp_lightning.wording import number
+from lfp_lightning.report.views.parts import score_mark, shown
+from lfp_lightning.wording import MEASURES, Measure, number
 
 _LITTLE, _MUCH = 0.05, 0.2  # of the error
-
-
-class Measure(NamedTuple):
-    """A score as a reader knows it: its ``name``, and its value times ``scale`` as ``digits`` and a ``unit``."""
-
-    name: str
-    digits: Callable[[float], str] = number
-    unit: str = ""
-    scale: float = 1.0
-
-    def __call__(self, value: float) -> str:
-        return self.digits(self.scale * value) + self.unit
-
-    def mark(self, step: int, value: float) -> Mark:
-        return Mark(self(value), step, self.scale * value)
-
-
-MEASURES = {
-    "psnr": Measure("PSNR", "{:.1f}".format, " dB"),
-    "accuracy": Measure("accuracy", "{:.1f}".format, "%", 100),
-    "overlap": Measure("Dice overlap", "{:.3f}".format),
-    "rmse": Measure("RMSE"),
-    "residual": Measure("RMS residual"),
-}
 
 
 def duration(seconds: float) -> str:
@@ -90,22 +64,23 @@ def _held_out(record: Forecasts, last: ForecastReading) -> Finding:
     doubled = expected_at(last, "held_out_score_forecast", twice)
     details = {"best_step": last["best_step"], "doubled_held_out_score": doubled}
     scores = {at: expected_at(last, "held_out_score_forecast", at) for at in (step, twice // 2, twice)}
-    marks = [measure.mark(at, score) for at, score in (scores | ({best: best_score} if has_turned else {})).items()]
+    scores |= {best: best_score} if has_turned else {}
+    marks = [score_mark(measure, at, score) for at, score in scores.items()]
     return shown(Finding("going_on", text, value, details=details), "held_out_ahead", *marks)
 
 
 def _training_loss(record: Forecasts, last: ForecastReading) -> Iterator[Finding]:
-    steps = last["future_steps"].tolist()
+    steps, loss = last["future_steps"].tolist(), MEASURES["loss"]
     if 2 * (end := horizon(last["step"], last.get("planned_steps"))) in steps:  # An earlier release looked less far.
         values = {
             "": last["loss_forecast"],
             "_lower": last["loss_forecast_lower"],
             "_upper": last["loss_forecast_upper"],
         }
-        ahead = _expected(record, last, Measure("loss"), lambda end, at: float(values[end][steps.index(at)]))
+        ahead = _expected(record, last, loss, lambda end, at: float(values[end][steps.index(at)]))
         text = f"No held-out error was read. The training loss is {number(last['loss'])}, and"
-        marks = [Measure("loss").mark(last["step"], last["loss"])]
-        marks += [Measure("loss").mark(at, float(values[""][steps.index(at)])) for at in (end, 2 * end) if at in steps]
+        marks = [score_mark(loss, last["step"], last["loss"])]
+        marks += [score_mark(loss, at, float(values[""][steps.index(at)])) for at in (end, 2 * end) if at in steps]
         yield shown(Finding("going_on", f"{text} {ahead}.", "no_held_out_data"), "loss_ahead", *marks)
 
 
@@ -143,4 +118,4 @@ def _best_step_outcome(record: Forecasts) -> Iterator[Finding]:
     came = f"It was at step {best:,}, with {measure(score)}" if has_turned else f"It had not turned by step {last:,}"
     details = {"best_step_measured": best}
     finding = Finding("best_step_foretold", f"{text} {came}.", early[-1]["best_step"], details=details)
-    yield shown(finding, "held_out_ahead", *[measure.mark(best, score)] * has_turned)
+    yield shown(finding, "held_out_ahead", *[score_mark(measure, best, score)] * has_turned)

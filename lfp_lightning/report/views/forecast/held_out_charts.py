@@ -13,13 +13,13 @@ from lfp_lightning.report import scenes, style
 from lfp_lightning.report.axis import Axis, StepAxis
 from lfp_lightning.report.chart import Chart, Series
 from lfp_lightning.report.panel import Panel
-from lfp_lightning.report.views.forecast.going_on import MEASURES
 from lfp_lightning.report.views.forecast.readings import (
     Forecasts,
     best_so_far,
     early_held_out_forecasts,
     with_held_out,
 )
+from lfp_lightning.wording import MEASURES
 
 _RISING = ("psnr", "accuracy", "overlap")
 
