@@ -31,6 +31,7 @@ from lfp_lightning.cures.survey import Survey, survey_of
 from lfp_lightning.cures.tracking import log_to_wandb
 from lfp_lightning.cures.trial import Outcome, Plan, Trial
 from lfp_lightning.record import Record
+from lfp_lightning.runs.assembly import quiet_lightning
 
 _LIMITS = ("max_steps", "max_epochs", "max_time")
 _FEWEST_STEPS = 10
@@ -84,7 +85,8 @@ def try_cures(
         raise UsageError(f"budget is a positive number of runs, such as 2, and not {budget!r}.")
     if own is None or not all(isinstance(cure, Cure) for cure in own):
         raise UsageError('cures must list instances of Cure, such as [Cure("wider", build=lambda: Net(width=256))].')
-    start, records = (None, []) if run is None else read_finished(run)
+    with quiet_lightning():
+        start, records = (None, []) if run is None else read_finished(run)
     options = _with_a_length(trainer_options, start)
     recipe, counts_epochs = _recipe(loss, optimizer, scheduler), options["max_epochs"] != -1
     if recipe is not None and train is None:

@@ -96,3 +96,18 @@ def test_an_early_forecast_of_the_best_step_stands_beside_the_real_one_in_words_
     points = {series.label: [float(values[0]) for values in series.at()] for series in chart.series}
     assert points["Best step"] == pytest.approx([400, 40])
     assert points["Best step, as of 100"] == pytest.approx([350, float(psnr(0.02))])
+
+
+@pytest.mark.parametrize(
+    ("error", "accuracy", "lead"),
+    [
+        (0.2, 0.74, "make its probabilities worse, but hardly its accuracy:"),
+        (0.05, 0.74, "make its probabilities better, but hardly its accuracy:"),
+        (0.2, 0.7, "do harm:"),
+        (0.05, 0.8, "help:"),
+    ],
+)
+def test_a_classifiers_outlook_is_not_put_down_to_an_accuracy_that_stays(error, accuracy, lead):
+    scores = {f"held_out_score_forecast{end}": torch.full((5,), accuracy) for end in ("", "_lower", "_upper")}
+    last = reading(1000, 0.1, [error] * 5, held_out_score=0.74, **scores)
+    assert said(record(last, measure="accuracy")).text.startswith(f"More training should {lead}")

@@ -57,6 +57,9 @@ def _held_out(record: Forecasts, last: ForecastReading) -> Finding:
         value, lead = "harms", "More training should do harm"
     else:
         value, lead = "no_gain", "More training should bring little" + " that is new" * (final < (1 - _LITTLE) * now)
+    if value != "no_gain" and not _shows_in_the_score(record, last, twice, helps=value == "helps"):
+        how = "better" if value == "helps" else "worse"
+        lead = f"More training should make its probabilities {how}, but hardly its {measure.name}"
     past = f" ({measure(best_score)} at step {best:,}, the best)" if has_turned else ""
     ahead = _expected(record, last, measure, lambda end, at: expected_at(last, f"held_out_score_forecast{end}", at))
     guess = "" if last["held_out_method"] == "kernel" else ", to judge by the curve alone"
@@ -67,6 +70,14 @@ def _held_out(record: Forecasts, last: ForecastReading) -> Finding:
     scores |= {best: best_score} if has_turned else {}
     marks = [score_mark(measure, at, score) for at, score in scores.items()]
     return shown(Finding("going_on", text, value, details=details), "held_out_ahead", *marks)
+
+
+def _shows_in_the_score(record: Forecasts, last: ForecastReading, until: int, *, helps: bool) -> bool:
+    """Whether the score moves as the error does. A classifier's error also changes with how sure it is."""
+    if record.context["held_out_measure"] not in ("accuracy", "overlap"):
+        return True
+    wrong, now = 1 - last["held_out_score_forecast"][last["future_steps"] <= until], 1 - last["held_out_score"]
+    return bool(wrong.min() < (1 - _LITTLE) * now if helps else wrong[-1] > (1 + _LITTLE) * now)
 
 
 def _training_loss(record: Forecasts, last: ForecastReading) -> Iterator[Finding]:
