@@ -105,9 +105,11 @@ def test_an_early_forecast_of_the_best_step_stands_beside_the_real_one_in_words_
         (0.05, 0.74, "make its probabilities better, but hardly its accuracy:"),
         (0.2, 0.7, "do harm:"),
         (0.05, 0.8, "help:"),
+        (0.1, 0.8, "help:"),
+        (0.1, 0.74, "bring little:"),
     ],
 )
-def test_a_classifiers_outlook_is_not_put_down_to_an_accuracy_that_stays(error, accuracy, lead):
+def test_a_classifiers_outlook_goes_by_the_accuracy_that_it_quotes(error, accuracy, lead):
     scores = {f"held_out_score_forecast{end}": torch.full((5,), accuracy) for end in ("", "_lower", "_upper")}
     last = reading(1000, 0.1, [error] * 5, held_out_score=0.74, **scores)
     assert said(record(last, measure="accuracy")).text.startswith(f"More training should {lead}")

@@ -18,6 +18,7 @@ from lfp_lightning.report.views.parts import score_mark, shown
 from lfp_lightning.wording import MEASURES, Measure, number
 
 _LITTLE, _MUCH = 0.05, 0.2  # of the error
+_OF_CLASSES = ("accuracy", "overlap")
 
 
 def duration(seconds: float) -> str:
@@ -57,9 +58,11 @@ def _held_out(record: Forecasts, last: ForecastReading) -> Finding:
         value, lead = "harms", "More training should do harm"
     else:
         value, lead = "no_gain", "More training should bring little" + " that is new" * (final < (1 - _LITTLE) * now)
-    if value != "no_gain" and not _shows_in_the_score(record, last, twice, helps=value == "helps"):
+    # A classifier's error also changes with how sure it is, so where its score says otherwise, that leads.
+    if record.context["held_out_measure"] in _OF_CLASSES and (by_score := _outlook_of_score(last, twice)) != value:
         how = "better" if value == "helps" else "worse"
-        lead = f"More training should make its probabilities {how}, but hardly its {measure.name}"
+        level = f"make its probabilities {how}, but hardly its {measure.name}"
+        value, lead = by_score, "More training should " + {"helps": "help", "harms": "do harm"}.get(by_score, level)
     past = f" ({measure(best_score)} at step {best:,}, the best)" if has_turned else ""
     ahead = _expected(record, last, measure, lambda end, at: expected_at(last, f"held_out_score_forecast{end}", at))
     guess = "" if last["held_out_method"] == "kernel" else ", to judge by the curve alone"
@@ -72,12 +75,10 @@ def _held_out(record: Forecasts, last: ForecastReading) -> Finding:
     return shown(Finding("going_on", text, value, details=details), "held_out_ahead", *marks)
 
 
-def _shows_in_the_score(record: Forecasts, last: ForecastReading, until: int, *, helps: bool) -> bool:
-    """Whether the score moves as the error does. A classifier's error also changes with how sure it is."""
-    if record.context["held_out_measure"] not in ("accuracy", "overlap"):
-        return True
+def _outlook_of_score(last: ForecastReading, until: int) -> str:
+    """What more training does to what an accuracy or an overlap lacks of 1."""
     wrong, now = 1 - last["held_out_score_forecast"][last["future_steps"] <= until], 1 - last["held_out_score"]
-    return bool(wrong.min() < (1 - _LITTLE) * now if helps else wrong[-1] > (1 + _LITTLE) * now)
+    return "helps" if wrong.min() < (1 - _LITTLE) * now else "harms" if wrong[-1] > (1 + _LITTLE) * now else "no_gain"
 
 
 def _training_loss(record: Forecasts, last: ForecastReading) -> Iterator[Finding]:
