@@ -14,7 +14,7 @@ def test_the_pinn_is_called_too_smooth_and_fourier_features_reduce_its_error(cap
 
 
 def test_the_forecaster_misses_its_short_period_until_a_stack_sees_every_step(capsys):
-    printed = run_tutorial("forecaster", capsys, "--series", 256, "--epochs", 20)
+    printed = run_tutorial("forecaster", capsys, "--series", 256, "--epochs", 30)  # Nothing is stuck before step 200.
     assert "misses a strong cycle at periods of" in " ".join(printed.split())
     before, after = map(float, re.findall(r"([\d.]+) (?:before|after)", printed.split("Test RMSE")[1]))
     assert after < 0.4 / 2**0.5 < before  # the size of the short cycle
