@@ -37,12 +37,20 @@ def try_a_step(model: nn.Module, batch: object, mode: Mode, *, has_stepped: bool
     """Raise only if a forward and backward pass do not fit, beside what the optimizer has yet to make."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     size = sum(weight.nbytes for weight in weights) * (0 if has_stepped else _OPTIMIZER_COPIES)
+
+    def both_passes() -> None:
+        if (loss := run_step(model, batch)) is not None:
+            # The next real step begins by dropping the present gradients, so these need no room of their own.
+            torch.autograd.grad(loss, [w for w in weights if w.grad is None] or weights[:1], allow_unused=True)
+
     try:
         with mode.applied(model), stepping(model, None, 0):
             _ballast = torch.empty(size, dtype=torch.uint8, device=device_of(model))
-            if (loss := run_step(model, batch)) is not None:
-                # The next real step begins by dropping the present gradients, so these need no room of their own.
-                torch.autograd.grad(loss, [w for w in weights if w.grad is None] or weights[:1], allow_unused=True)
+            both_passes()
+            # The host's allocator cannot close its gaps, so a step that only just fits may not fit the next time.
+            if device_of(model).type == "cpu":
+                _spare_graph = run_step(model, batch)
+                both_passes()
     except Exception as error:
         if is_out_of_memory(error):
             raise

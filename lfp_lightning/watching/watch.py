@@ -81,6 +81,8 @@ class Watch:
         for member in self.members:
             member.data.first_batch, member.failures.epochs = batch, self.epoch
             member.occasion = Occasion(self.loop.step, self.epoch)
+        # oneDNN compiles a kernel at its first use, and after memory has run out once it may compile no more.
+        self.reader.leave_room(self.members)
         self._roster.agree()
         self._starter.start(self._roster.active())
         self._examiner.at_the_start(self._starter.waiting)

@@ -14,8 +14,9 @@ from lfp_lightning.callbacks import FrequencySpectrum, LyapunovExponents, diagno
 from lfp_lightning.core.errors import is_out_of_memory
 from lfp_lightning.measure.jacobians import growth
 from lfp_lightning.measure.jacobians.lyapunov import lyapunov_exponents
+from lfp_lightning.observing.modes import Mode
 from lfp_lightning.record import Cause
-from lfp_lightning.watching import reader
+from lfp_lightning.watching import memory, reader
 from lfp_lightning.watching.member import Member
 from tests.callbacks.harness import assert_same_weights, fit, steps_of
 
@@ -123,6 +124,28 @@ def test_the_probes_are_dropped_if_a_step_would_not_fit_beside_them(monkeypatch)
     ):
         assert_same_weights(run([spectrum]), unwatched)
     assert steps_of(spectrum) == [0]
+
+
+def test_a_step_is_tried_before_anything_else_can_run_out_of_memory(monkeypatch):
+    calls, set_up = [], Member.set_up
+    monkeypatch.setattr(reader, "is_limited", lambda device: True)
+    monkeypatch.setattr(reader, "try_a_step", lambda *_, **__: calls.append("step"))
+    monkeypatch.setattr(Member, "set_up", lambda *arguments: calls.append("set-up") or set_up(*arguments))
+    run([FrequencySpectrum()])
+    assert calls[:3] == ["step", "set-up", "step"]
+
+
+def test_on_the_host_a_step_must_fit_beside_the_graph_of_another(monkeypatch):
+    losses, alive = [], []
+
+    def run_step(model, batch):
+        losses.append(weakref.ref(loss := model.training_step(batch, 0)))
+        alive.append(sum(one() is not None for one in losses))
+        return loss
+
+    monkeypatch.setattr(memory, "run_step", run_step)
+    memory.try_a_step(Net(), (X, X.sin()), Mode(), has_stepped=True)
+    assert alive == [1, 1, 2]
 
 
 def test_trying_a_step_changes_nothing_where_it_fits(monkeypatch):
