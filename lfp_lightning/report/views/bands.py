@@ -206,7 +206,7 @@ def _resolved(record: Spectra, last: SpectrumReading, unit: Unit) -> Iterator[Fi
         missing = np.flatnonzero((errors > threshold) & (sizes > _NOTICEABLE))
         extent = "in every band" if not (errors > threshold).any() else unit.up_to(reach)
         claim = f"{subject} {goal} {extent}" if reach else f"not even the slowest band has come {goal}"
-        psnr = f", with a PSNR of {MEASURES['psnr'](last['psnr'])}" if "psnr" in last else ""
+        psnr = f", with {MEASURES['psnr'].said(last['psnr'])}" if "psnr" in last else ""
         text = f"At step {last['step']:,}{on_probe(record)}, {claim}{psnr}."
         if missing.size:
             text += f" Errors that remain: {listed([f'{percent(errors[b])} at {labels[b]}' for b in missing])}."
