@@ -113,3 +113,11 @@ def test_a_classifiers_outlook_goes_by_the_accuracy_that_it_quotes(error, accura
     scores = {f"held_out_score_forecast{end}": torch.full((5,), accuracy) for end in ("", "_lower", "_upper")}
     last = reading(1000, 0.1, [error] * 5, held_out_score=0.74, **scores)
     assert said(record(last, measure="accuracy")).text.startswith(f"More training should {lead}")
+
+
+def test_a_classifiers_step_of_least_error_is_not_called_that_of_its_best_accuracy():
+    scores = {f"held_out_score_forecast{end}": torch.full((5,), 0.63) for end in ("", "_lower", "_upper")}
+    last = reading(1000, 0.4, [0.4] * 5, best=400, held_out_score=0.63, **scores)
+    found = record(last, errors=(0.3, 0.1, 0.2, 0.3, 0.4), measure="accuracy")
+    found.context["held_out_scores"] = torch.tensor([0.5, 0.61, 0.65, 0.64, 0.63])
+    assert "is 63.0% (61.0% at step 400, where its probabilities were best)" in said(found).text

@@ -59,11 +59,13 @@ def _held_out(record: Forecasts, last: ForecastReading) -> Finding:
     else:
         value, lead = "no_gain", "More training should bring little" + " that is new" * (final < (1 - _LITTLE) * now)
     # A classifier's error also changes with how sure it is, so where its score says otherwise, that leads.
-    if record.context["held_out_measure"] in _OF_CLASSES and (by_score := _outlook_of_score(last, twice)) != value:
+    classifies = record.context["held_out_measure"] in _OF_CLASSES
+    if classifies and (by_score := _outlook_of_score(last, twice)) != value:
         how = "better" if value == "helps" else "worse"
         level = f"make its probabilities {how}, but hardly its {measure.name}"
         value, lead = by_score, "More training should " + {"helps": "help", "harms": "do harm"}.get(by_score, level)
-    past = f" ({measure(best_score)} at step {best:,}, the best)" if has_turned else ""
+    why = "where its probabilities were best" if classifies else "the best"
+    past = f" ({measure(best_score)} at step {best:,}, {why})" if has_turned else ""
     ahead = _expected(record, last, measure, lambda end, at: expected_at(last, f"held_out_score_forecast{end}", at))
     guess = "" if last["held_out_method"] == "kernel" else ", to judge by the curve alone"
     text = f"{lead}{guess}: the held-out {measure.name} is {measure(last['held_out_score'])}{past}, and {ahead}."
